@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from mmaemu.arithmetic.blocks import Terms, block_step
 from mmaemu.arithmetic.formats import Codes, Values
-from mmaemu.arithmetic.order import Order
+from mmaemu.arithmetic.order import Order, ceil_div
 from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.plan import Operands, Plan
 from mmaemu.reference import Tile
@@ -35,7 +35,7 @@ class Chains:
         parts = order.stretch * np.arange(order.parts)[:, None]
         starts = parts + np.arange(0, stretch, order.run or stretch)
         stops = np.minimum(starts + (order.run or stretch), np.minimum(parts + stretch, order.k))
-        return cls(-(-np.minimum(starts, order.k) // block), -(-stops // block))
+        return cls(ceil_div(np.minimum(starts, order.k), block), ceil_div(stops, block))
 
     @property
     def filled(self) -> NDArray[np.bool_]:

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 SPLIT_TILE_BYTES = 128
+
+Count = TypeVar("Count", int, NDArray[np.int64])
 
 
 @dataclass(frozen=True)
@@ -63,5 +66,5 @@ class Order:
         return (rounds * self.parts + part) * self.stretch + within
 
 
-def ceil_div(count: int, size: int) -> int:
+def ceil_div(count: Count, size: int) -> Count:
     return -(-count // size)
