@@ -9,10 +9,9 @@ from mmaemu.arrays import common_home
 from mmaemu.arrays.kind import DeviceKind, Kind
 from mmaemu.cpu import auto
 from mmaemu.hardware import PRESETS
-from mmaemu.plan import Operands, Plan
+from mmaemu.plan import FAMILIES, Operands, Plan
 from mmaemu.preset import Preset
 
-FAMILIES = ("plain", "fma", "tensor", "native")
 SHORT_NAMES = {
     letter + suffix: (preset, family)
     for letter, preset in (("h", "hopper"), ("v", "ada"))
@@ -37,13 +36,13 @@ def require_backend(backend: object) -> None:
         raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}")
 
 
-def long_name(backend: str, preset: Preset) -> str:
+def long_name(backend: str, preset: Preset | None) -> str:
     """Check a backend's name, and turn a short one into its kernel family."""
     if not (isinstance(backend, str) and backend in SHORT_NAMES):
         require_backend(backend)
         return backend
     served, family = SHORT_NAMES[backend]
-    if preset is not PRESETS[served] and preset != PRESETS[served]:
+    if preset is not None and preset is not PRESETS[served] and preset != PRESETS[served]:
         raise ValueError(
             f"backend {backend!r} serves only preset {served!r}, not {preset.name!r}; "
             f"pass preset={served!r}, or backend={family!r} for the same method on any preset"

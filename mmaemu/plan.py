@@ -14,6 +14,8 @@ from mmaemu.preset import Preset
 Array = TypeVar("Array")
 Shape = tuple[int, ...]
 
+FAMILIES = ("plain", "fma", "tensor", "native")  # of GPU kernels, slowest first
+
 
 class Operands(NamedTuple, Generic[Array]):
     """A call's arrays. Each broadcasts, by NumPy's rules, to the plan's batch followed by the shape given here."""
@@ -33,7 +35,6 @@ class Operands(NamedTuple, Generic[Array]):
 class Plan:
     """Everything about a call but its data. Plans are cached, so backends may remember things by their identity."""
 
-    preset: Preset
     arithmetic: Arithmetic
     batch: Shape
     m: int
@@ -42,6 +43,7 @@ class Plan:
     out: Format
     scaling: Scaling | None = None
     bias: Format | None = None
+    preset: Preset | None = None  # the caller's, which a backend's short name must match; no backend reads it
 
     @property
     def k(self) -> int:

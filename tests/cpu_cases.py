@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-import mmaemu
 from mmaemu import generators, reference
 from mmaemu.arithmetic.order import Order
 from mmaemu.cpu import backend
@@ -25,7 +24,7 @@ def codes(array):
 
 
 def plan_of(arithmetic, m, k, n, batch=(), **changes):
-    return replace(Plan(mmaemu.PRESETS["hopper"], arithmetic, batch, m, n, Order(k, k), arithmetic.acc), **changes)
+    return replace(Plan(arithmetic, batch, m, n, Order(k, k), arithmetic.acc), **changes)
 
 
 def generated(arithmetic, name, m, k, n, seed=0):

@@ -67,7 +67,14 @@ def test_without_products_c_keeps_even_its_payloads(backend):
 
 def epilogue_of(terms, out, backend, scaling=None, **sides):
     plan = Plan(
-        *HOPPER, (), 1, 1, Order.contiguous(len(terms), 64), out, scaling, bias=FP32 if "bias" in sides else None
+        HOPPER.arithmetic,
+        (),
+        1,
+        1,
+        Order.contiguous(len(terms), 64),
+        out,
+        scaling,
+        bias=FP32 if "bias" in sides else None,
     )
     sides = {name: exactly(value, FP32) for name, value in sides.items()}
     return execute(plan, Operands(exactly(terms, BF16), np.ones((len(terms), 1), BF16.dtype), **sides), backend)
@@ -95,4 +102,6 @@ def test_the_reduce_kernel_starts_from_plus_zero(backend):
     order, scaling = Order.contiguous(1, 64, run=64), Scaling(per_run=True, addend="reduce")
     tiny, scale = exactly(2**-60, BF16), exactly(2**-60, FP32)
     operands = Operands(tiny, exactly(-(2**-60), BF16), scale_a=scale, scale_b=scale)
-    assert_bitwise_equal(execute(Plan(*HOPPER, (), 1, 1, order, FP32, scaling), operands, backend), exactly(0, FP32))
+    assert_bitwise_equal(
+        execute(Plan(HOPPER.arithmetic, (), 1, 1, order, FP32, scaling), operands, backend), exactly(0, FP32)
+    )

@@ -14,6 +14,10 @@ COPIES = {"turing": 2, "ampere": 2, "ada": 2, "hopper": 4, "blackwell": 4, "rtx-
 PAIRS = [("e4m3", "e4m3"), ("e4m3", "e5m2"), ("e5m2", "e5m2")]
 
 
+def is_wide(arithmetic):
+    return "e5m2" in (arithmetic.a.name, arithmetic.b.name)
+
+
 def powers(halves, fmt, wide):
     """`powers_of` in anchor.cuh."""
     fields = np.maximum(halves.view(np.uint16) & 0x7C00, (fmt.min_exponent + 15) << 10).astype(np.uint16)
@@ -22,7 +26,7 @@ def powers(halves, fmt, wide):
 
 def largest_exponent(a, b, arithmetic, host):
     """`top_of` in anchor.cuh, with the powers summed by the host's bf16 instruction; Turing has FMAs instead."""
-    wide = "e5m2" in (arithmetic.a.name, arithmetic.b.name)
+    wide = is_wide(arithmetic)
     a, b = (powers(x, fmt, wide).view(ml_dtypes.bfloat16) for x, fmt in ((a, arithmetic.a), (b, arithmetic.b)))
     spans = [slice(k, k + 16) for k in range(0, a.shape[1], 16)] if wide else [slice(None)]
     if host == "turing":
@@ -30,7 +34,10 @@ def largest_exponent(a, b, arithmetic, host):
     else:
         sums = [mmaemu.matmul(a[:, span], b[span], preset=host, backend="reference") for span in spans]
     bits = np.max(sums, axis=0).view(np.uint32).astype(np.int64)
-    return ((bits >> 14) * 3855 - int(0.23 * 2**23) >> 23) - 28 if wide else (bits >> 26) - 14
+    if wide:
+        return ((bits >> 16) * 15420 - int(0.23 * 2**23) >> 23) - 28
+    upper_halves = (bits >> 16).astype(np.uint16).view(np.float16)
+    return np.where(upper_halves == 0, -126, np.frexp(upper_halves)[1])
 
 
 def slots(block, copies):
@@ -43,16 +50,18 @@ def slots(block, copies):
 def tensor_method(a, b, c, arithmetic, host, copies):
     """The kernel's loop, with its MMAs given to the host's preset."""
     block, lift = arithmetic.step.block, 2.0 ** (23 - arithmetic.step.aligned_bits)
-    a, b, acc = a.astype(np.float16), b.astype(np.float16), c.astype(np.float64) * copies
+    scale = copies if is_wide(arithmetic) else 0.5  # `Copies` in anchor.cuh
+    a, b, acc = a.astype(np.float16), b.astype(np.float16), c.astype(np.float64) * scale
     for k in range(0, a.shape[1], block):
         x, y = a[:, k : k + block], b[k : k + block]
-        top = np.maximum(np.abs(acc), copies * 2.0 ** largest_exponent(x, y, arithmetic, host))
+        top = np.maximum(np.abs(acc), scale * 2.0 ** largest_exponent(x, y, arithmetic, host))
         anchor = np.copysign(0.75 * lift * 2.0 ** np.frexp(top)[1], acc)
         unit = np.spacing(np.abs(anchor).astype(np.float32))
         start = (anchor + np.trunc(acc / unit) * unit).astype(np.float32)
         order = slots(block, copies)
-        acc = mmaemu.matmul(x[:, order], y[order], start, preset=host, backend="reference") - anchor
-    return ((acc / copies).astype(np.float32).view(np.uint32) & ~np.uint32(0x3FF)).view(np.float32)
+        scaled = x * np.float16(scale / copies)
+        acc = mmaemu.matmul(scaled[:, order], y[order], start, preset=host, backend="reference") - anchor
+    return ((acc / scale).astype(np.float32).view(np.uint32) & ~np.uint32(0x3FF)).view(np.float32)
 
 
 def finite_case(name, arithmetic):

@@ -15,8 +15,9 @@ from mmaemu.arithmetic.order import Order
 from mmaemu.cuda import DeviceInfo, program
 from mmaemu.cuda.instructions import instructions_of, native_form
 from mmaemu.cuda.job import BATCH_AXES, Job, Slot, View, row_major
-from mmaemu.cuda.ladders import FAMILIES, MAX_BLOCK, ladder
+from mmaemu.cuda.ladders import MAX_BLOCK, ladder
 from mmaemu.cuda.selection import best_tile, require_family
+from mmaemu.plan import FAMILIES
 
 CARDS = [
     DeviceInfo(0, name, arch, multiprocessors, shared_kb << 10, 13000, True)
@@ -91,6 +92,16 @@ def test_scratch_memory_stays_under_its_limit(monkeypatch, m, k, n, split_k):
     job = plain_job((m, k), (k, n), Order.contiguous(k, 128, split_k))
     planned = program.matmul_program(job, ladder("plain", HOPPER_FP8, 90)[0], (False, False), None)
     assert 0 < planned.scratch_bytes <= program.MOST_SCRATCH < 1 << 30
+
+
+@pytest.mark.parametrize("family", ["tensor", "native"])
+@pytest.mark.parametrize(("m", "n", "run", "in_place"), [(1, 12288, None, True), (16, 12288, 128, True),
+                         (2048, 12288, None, False), (1, 12286, None, False), (1, 12288, 32, False)])  # fmt: skip
+def test_few_rows_read_a_row_major_b_in_place_if_it_lies_in_words(monkeypatch, family, m, n, run, in_place):
+    monkeypatch.setattr(program, "function", lambda source, entry, target: entry)
+    job = plain_job((m, 4096), (4096, n), Order(4096, 4096, run=run))
+    planned = program.matmul_program(job, best_tile(ladder(family, HOPPER_FP8, 90), job, H100), (True, True), None)
+    assert [launch.function for launch in planned.launches] == (["matmul"] if in_place else ["align_rows", "matmul"])
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)

@@ -35,7 +35,7 @@ LADDERS = [(family, spec) for family in ("tensor", "fma", "plain", "native") for
 
 def case(each, name, m, k, n, **changes):
     a, b, c, scales = generators.for_arithmetic(name, each.arithmetic, m, k, n)
-    plan = Plan(each.preset, each.arithmetic, (), m, n, Order(k, k), each.arithmetic.acc)
+    plan = Plan(each.arithmetic, (), m, n, Order(k, k), each.arithmetic.acc)
     return replace(plan, **changes), Operands(*map(codes, (a, np.asfortranarray(b), c, *(scales or ()))))
 
 
@@ -53,6 +53,10 @@ def ragged_cases(each, m, n):
     yield case(each, "nan_inf", m, 37, n)
     yield case(each, "ramps", m, 304, n, order=Order.contiguous(304, 128, split_k=2, run=96))
     yield case(each, "gauss40", m, 320, n, order=Order.dealt(320, 64, split_k=3, run=128, pairwise=True))
+    yield case(each, "ramps", m, 208, n, order=Order(208, 208, run=64))
+    for rows, k in ((m, 288), (3, 141), (3, 653)):  # a row-major b, which the tiles for few rows read in place
+        plan, operands = case(each, "finite_codes", rows, k, n + 1)
+        yield plan, operands._replace(b=np.ascontiguousarray(operands.b))
     if each.arithmetic.acc == FP32:
         promoted, chain = Order(416, 416, run=128), Order(48, 48)
         yield scaled(each, m, n, Scaling("together", per_run=True, columns=128), promoted, BF16)
@@ -88,6 +92,16 @@ def test_generators(family, spec):
     each = instruction(*spec)
     for kernel in kernels_of(family, each):
         check(kernel, (case(each, name, 37, k, 41) for name in generators.NAMES for k in (32, 272)))
+
+
+@pytest.mark.parametrize("family", ["native", "tensor", "plain"])
+@pytest.mark.parametrize("has_c", [False, True])
+def test_the_parts_of_a_large_output_are_added_within_the_kernel(monkeypatch, family, has_c):
+    monkeypatch.setattr(call, "_FILLS_A_MULTIPROCESSOR", 0)
+    each = instruction("ada", "e4m3")
+    cases = [case(each, name, 19, 400, 21, order=Order.contiguous(400, 128, split_k=3)) for name in generators.NAMES]
+    for kernel in kernels_of(family, each):
+        check(kernel, [(plan, operands if has_c else operands._replace(c=None)) for plan, operands in cases])
 
 
 @pytest.mark.parametrize("arch", [750, 800])

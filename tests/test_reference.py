@@ -157,7 +157,7 @@ def check_plan(generator, order, scaling, bias, out, with_scale_result, wild, se
             y = oracle.ieee_sum([y * oracle.decode(operands.scale_result, "fp32")])
         return oracle.saturated(y, out.name) if out.size == 1 else oracle.ieee_sum([y], out.name)
 
-    got = reference.run(Plan(*each, (), m, n, order, out, scaling, bias), operands)
+    got = reference.run(Plan(each.arithmetic, (), m, n, order, out, scaling, bias), operands)
     assert_bitwise_equal(got.view(out.dtype), outputs((m, n), out, value_at), names=("the reference", "the oracle"))
 
 

@@ -26,9 +26,10 @@ from mmaemu import cache  # noqa: E402
 from mmaemu.arithmetic.formats import BF16, E4M3, E5M2, FP16  # noqa: E402
 from mmaemu.cuda import nvrtc  # noqa: E402
 from mmaemu.cuda.kernel import Kernel  # noqa: E402
-from mmaemu.cuda.ladders import FAMILIES, ladder  # noqa: E402
+from mmaemu.cuda.ladders import ladder  # noqa: E402
 from mmaemu.cuda.source import Source, kernel_source, support_source  # noqa: E402
 from mmaemu.hardware import PRESETS  # noqa: E402
+from mmaemu.plan import FAMILIES  # noqa: E402
 
 FOLDER = ROOT / "fatbins"
 FORMAT_VERSION = 1
@@ -63,7 +64,8 @@ def shipped_sources() -> dict[str, tuple[Source, list[int]]]:
 
 def label(kernel: Kernel) -> str:
     arithmetic, tile = kernel.arithmetic, kernel.tile
-    return f"{kernel.method}-{arithmetic.a}-{arithmetic.b}-block{arithmetic.step.block}-{tile.m}x{tile.n}x{tile.depth}"
+    sizes = f"{tile.m}x{tile.n}x{tile.depth}-{kernel.threads}"
+    return f"{kernel.method}-{arithmetic.a}-{arithmetic.b}-block{arithmetic.step.block}-{sizes}"
 
 
 def manifest(sources: dict[str, tuple[Source, list[int]]]) -> dict[str, Any]:
@@ -162,12 +164,12 @@ def build() -> None:
 
 def report() -> None:
     compiler = PinnedNvrtc()
-    print(f"{'registers (+ bytes spilled)':48}{'shared KB':>10}", *(f"{f'sm_{arch}':>9}" for arch in ARCHS))
+    print(f"{'registers (+ bytes spilled)':52}{'shared KB':>10}", *(f"{f'sm_{arch}':>9}" for arch in ARCHS))
     for kernel, archs in shipped_kernels().items():
         logs = {arch: compiler.compile(kernel_source(kernel), arch)[1] for arch in archs}
         cells = [_usage(logs[arch]) if arch in logs else "" for arch in ARCHS]
         shared = "/".join(str(kernel.shared_bytes(promotes) >> 10) for promotes in (False, True))
-        print(f"{label(kernel):48}{shared:>10}", *(f"{cell:>9}" for cell in cells))
+        print(f"{label(kernel):52}{shared:>10}", *(f"{cell:>9}" for cell in cells))
 
 
 def _spilled(log: str) -> int:

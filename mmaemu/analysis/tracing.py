@@ -14,6 +14,7 @@ from mmaemu.arithmetic.formats import Format, Values
 from mmaemu.arithmetic.rounding import add, round_to
 from mmaemu.arithmetic.steps import Aligned, Arithmetic, Exact, Grouped, LateAdd, Pairwise, Staged
 from mmaemu.floatmode import ieee_defaults
+from mmaemu.hardware import resolve_preset
 from mmaemu.preset import Preset
 from mmaemu.reference import Tile
 
@@ -63,7 +64,9 @@ def trace(
         products = [block.value.ravel() for part in parts for block in part]
         exact = exact_sum(np.concatenate([start, *products]).tolist())
     arithmetic = whole.arithmetic
-    title = f"{whole.preset.name}, {arithmetic.a} x {arithmetic.b} into {arithmetic.acc}, output {list(place)}"
+    title = (
+        f"{resolve_preset(preset).name}, {arithmetic.a} x {arithmetic.b} into {arithmetic.acc}, output {list(place)}"
+    )
     return Trace(title, stages, value, exact, whole.out)
 
 

@@ -5,7 +5,6 @@ import numpy as np
 from mmaemu.arithmetic.formats import Codes, Format
 from mmaemu.arithmetic.order import Order, ceil_div
 from mmaemu.arithmetic.steps import Arithmetic
-from mmaemu.hardware import PRESETS
 from mmaemu.plan import Operands, Plan
 
 ROWS, COLUMNS = 7, 24
@@ -14,8 +13,7 @@ ROWS, COLUMNS = 7, 24
 def self_test_case(arithmetic: Arithmetic) -> tuple[Plan, Operands[Codes]]:
     """Two blocks of mixed signs and sizes, so that a processor that ignores the rounding mode is found out."""
     k = 2 * arithmetic.step.block
-    any_preset = PRESETS["hopper"]  # no backend reads it
-    plan = Plan(any_preset, arithmetic, (), ROWS, COLUMNS, Order(k, k), arithmetic.acc)
+    plan = Plan(arithmetic, (), ROWS, COLUMNS, Order(k, k), arithmetic.acc)
     a, b = _codes(arithmetic.a, ROWS, k), _codes(arithmetic.b, COLUMNS, k).T
     if arithmetic.scale is None:
         return plan, Operands(a, b)

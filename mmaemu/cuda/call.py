@@ -28,9 +28,14 @@ _FILLS_A_MULTIPROCESSOR = 1 << 15  # outputs
 def plan_program(
     plan: Plan, layouts: Sequence[Layout], aligned: tuple[bool, bool], choose: Chooser, target: Target
 ) -> Program:
-    job = _job(plan, layouts, target)
+    job = _job(plan, layouts)
     if not prod(plan.shape) or (plan.k == 0 and Slot.C in job.views):
         return elementwise("copy_c", job, target)
+    if _parts_may_be_runs(plan, target):
+        in_runs = replace(job, order=Order(plan.k, plan.k, run=job.order.stretch), c_starts_chain=Slot.C in job.views)
+        kernel = choose(in_runs.merged())
+        if kernel.holds_any_c or not in_runs.c_starts_chain:
+            return matmul_program(in_runs, kernel, aligned, target)
     return matmul_program(job, choose(job.merged()), aligned, target)
 
 
@@ -66,7 +71,7 @@ def prepare(
     return lambda: run(program, bases, plan.shape, plan.out, memory.KIND, place, *place, operands)
 
 
-def _job(plan: Plan, layouts: Sequence[Layout], target: Target) -> Job:
+def _job(plan: Plan, layouts: Sequence[Layout]) -> Job:
     arithmetic, scaling, bias = plan.arithmetic, plan.scaling or Scaling(), plan.bias or FP32
     if arithmetic.a.size != arithmetic.b.size or (scaling.rows * scaling.columns).bit_count() != 1:
         raise ValueError(
@@ -78,21 +83,24 @@ def _job(plan: Plan, layouts: Sequence[Layout], target: Target) -> Job:
         for slot, layout, size in zip(Slot, [*layouts, (plan.shape, row_major(plan.shape))], sizes, strict=False)
         if layout
     }
-    order = _walkable(plan, Slot.C in views, target)
-    return Job(plan.shape, views, order, scaling, arithmetic.a, bias, plan.out)
+    return Job(plan.shape, views, _walkable(plan), scaling, arithmetic.a, bias, plan.out)
 
 
-def _walkable(plan: Plan, has_c: bool, target: Target) -> Order:
-    """The plan's order, or one with the same bits that spares the parts' trip through memory."""
-    order, step = plan.order, plan.arithmetic.step
-    if order.stretch * order.parts < order.k:
-        if order.parts > 1 and (order.stretch % step.block or (order.run or 0) % step.block):
-            raise ValueError(
-                f"on a GPU, dealt tiles and their runs need whole blocks of {step.block}; pass backend='cpu'"
-            )
-        return order if order.parts > 1 else replace(order, stretch=order.k)
-    # Parts added first to last are runs promoted into a total from +0, since an Aligned step never gives -0.
-    as_runs = order.parts > 1 and isinstance(step, Aligned) and not (order.run or order.pairwise or has_c)
-    if as_runs and prod(plan.shape) >= _FILLS_A_MULTIPROCESSOR * target.device.multiprocessors:
-        return Order(order.k, order.k, run=order.stretch)
-    return order
+def _walkable(plan: Plan) -> Order:
+    order, block = plan.order, plan.arithmetic.step.block
+    if order.stretch * order.parts >= order.k:
+        return order
+    if order.parts > 1 and (order.stretch % block or (order.run or 0) % block):
+        raise ValueError(f"on a GPU, dealt tiles and their runs need whole blocks of {block}; pass backend='cpu'")
+    return order if order.parts > 1 else replace(order, stretch=order.k)
+
+
+def _parts_may_be_runs(plan: Plan, target: Target) -> bool:
+    """Whether to spare the parts their trip through memory, where the output alone keeps the GPU busy.
+
+    Parts added first to last are runs promoted into a total from +0, since an Aligned step never gives -0.
+    """
+    order = plan.order
+    first_to_last = order.parts > 1 and order.stretch * order.parts >= order.k and not (order.run or order.pairwise)
+    fills_the_gpu = prod(plan.shape) >= _FILLS_A_MULTIPROCESSOR * target.device.multiprocessors
+    return first_to_last and fills_the_gpu and isinstance(plan.arithmetic.step, Aligned)

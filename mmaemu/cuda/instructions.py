@@ -97,17 +97,21 @@ template <class Word> INLINE void instruction(Word* d, uint4 a, u32 b0, u32 b1) 
 """
 
 
-def wgmma_source(name: str, formats: tuple[Format, Format, Format], columns: int, adds: bool = True) -> str:
-    """`name(d, a, b)` for a 64 x `columns` tile, with both operands given by shared-memory descriptors."""
+def wgmma_source(name: str, formats: tuple[Format, Format, Format], columns: int, reads: bool = True) -> str:
+    """`name(d, a, b, adds)` for a 64 x `columns` tile, with both operands given by shared-memory descriptors.
+
+    The sum starts from d if it `adds`, which needs a wrapper that `reads` it, and otherwise from +0.
+    """
     words, constraint = (columns // 4, "r") if formats[2] == FP16 else (columns // 2, "f")
     a, b, acc = _ptx_types(*formats)
     shape = f"m64n{columns}k{INSTRUCTION_BYTES // formats[0].size}"
     not_transposed = ", 0, 0" if formats[0].size == 2 else ""
     return f"""
-template <class Word> INLINE void {name}(Word* d, u64 a, u64 b) {{
-  asm volatile("wgmma.mma_async.sync.aligned.{shape}.{acc}.{a}.{b} {_registers(*range(words))}, "
-               "%{words}, %{words + 1}, {int(adds)}, 1, 1{not_transposed};"
-               : {_accumulators(words, ("+" if adds else "=") + constraint)} : "l"(a), "l"(b));
+template <class Word> INLINE void {name}(Word* d, u64 a, u64 b, bool adds = {int(reads)}) {{
+  asm volatile("{{ .reg .pred adds; setp.ne.u32 adds, %{words + 2}, 0; "
+               "wgmma.mma_async.sync.aligned.{shape}.{acc}.{a}.{b} {_registers(*range(words))}, "
+               "%{words}, %{words + 1}, adds, 1, 1{not_transposed}; }}"
+               : {_accumulators(words, ("+" if reads else "=") + constraint)} : "l"(a), "l"(b), "r"((u32)adds));
 }}
 """
 

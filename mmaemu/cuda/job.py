@@ -66,7 +66,9 @@ class Job:
     source: Format = FP32
     bias: Format = FP32
     out: Format = FP32
+    c_starts_chain: bool = False
     whole_chunks: bool = False
+    b_across: bool = False
     part_stride: int = 0
 
     def merged(self) -> "Job":
@@ -129,7 +131,9 @@ class Job:
             *[1] * padding,
             *self.shape,
             *(order.k, min(order.stretch, max(order.k, 1)), order.parts, order.run or 0, order.pairwise),
+            self.c_starts_chain,
             self.whole_chunks,
+            self.b_across,
             ("together", "a_first", "b_first").index(scaling.order),
             scaling.per_run,
             ("+0", "-0", "bias", "reduce").index(scaling.addend),
@@ -139,7 +143,7 @@ class Job:
         return _FIXED.pack(*strides, self.part_stride, *numbers, *formats)
 
 
-_FIXED = struct.Struct(f"{len(Slot) * (BATCH_AXES + 2)}q q {BATCH_AXES + 13}i" + " 8i I f" * 3)
+_FIXED = struct.Struct(f"{len(Slot) * (BATCH_AXES + 2)}q q {BATCH_AXES + 15}i" + " 8i I f" * 3)
 ARGUMENT = struct.Struct(f"{len(Slot)}Q d {_FIXED.size}s")
 
 

@@ -19,6 +19,7 @@ class Tile:
     hold_totals   Whether runs are promoted into registers, not into shared memory.
     stagers       Extra threads that only stage the operands, with wgmma.
     registers     Those that each worker and each stager then gets, if they trade.
+    across        Whether it can read a row-major b of one-byte codes in place.
     rate          Speed on a full H100, roughly in TMAC/s. Only its ratio to the family's other tiles is used.
     crowd         How many thread blocks a multiprocessor needs to come near that speed.
     """
@@ -33,6 +34,7 @@ class Tile:
     hold_totals: bool = False
     stagers: int = 0
     registers: tuple[int, int] = (0, 0)
+    across: bool = False
     rate: float = 1.0
     crowd: float = 1.0
 
@@ -60,14 +62,19 @@ class Kernel:
         return self.tile.m * self.tile.n // (rows * columns) * (1 if self.method == "plain" else 32)
 
     @property
+    def holds_any_c(self) -> bool:
+        """The anchored methods swap an extreme c for a stand-in, which only the end of the walk can undo."""
+        return self.method in ("plain", "mma_sync", "wgmma")
+
+    @property
+    def reads_across(self) -> bool:
+        return self.tile.across and self.arithmetic.b.size == 1
+
+    @property
     def header_bytes(self) -> int:
-        """Room for each line's addresses and scales, rounded up to the alignment that wgmma wants of a panel."""
-        return (
-            ceil_div(
-                ((24 if self.arithmetic.scale else 16) + 4 * self.tile.buffers) * (self.tile.m + self.tile.n) + 16, 1024
-            )
-            * 1024
-        )
+        """Room for each line's addresses and scales and each panel's signals, aligned as wgmma wants a panel."""
+        per_line = (24 if self.arithmetic.scale else 16) + 4 * self.tile.buffers
+        return ceil_div(per_line * (self.tile.m + self.tile.n) + 16 * self.tile.buffers + 64, 1024) * 1024
 
     @property
     def panel_bytes(self) -> int:
@@ -85,6 +92,7 @@ class Kernel:
         return 128 * lines
 
     def shared_bytes(self, promotes: bool) -> int:
-        """The header, the panels and the totals, laid out as in gemm.cuh."""
-        panels, totals = self.tile.buffers * self.panel_bytes, 4 * self.tile.m * self.tile.n
-        return self.header_bytes + (panels + totals if promotes and not self.tile.hold_totals else max(panels, totals))
+        """The header, then the panels and the totals or else the outputs, laid out as in gemm.cuh."""
+        tile = self.tile
+        totals = 4 * tile.m * tile.n if promotes and not tile.hold_totals else 0
+        return self.header_bytes + max(tile.buffers * self.panel_bytes + totals, 4 * tile.m * (tile.n + 8))

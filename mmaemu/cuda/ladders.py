@@ -8,8 +8,6 @@ from mmaemu.arithmetic.steps import Aligned, Arithmetic, Exact, Grouped, Staged
 from mmaemu.cuda.instructions import INSTRUCTION_BYTES, native_form
 from mmaemu.cuda.kernel import Kernel, Tile
 
-FAMILIES = ("native", "tensor", "fma", "plain")
-
 WHAT_THEY_SERVE = {
     "native": "the instructions that this GPU itself has",
     "tensor": "E4M3 and E5M2 into float32 on presets like 'hopper' and 'ada'",
@@ -19,14 +17,14 @@ WHAT_THEY_SERVE = {
 # Depths are in values of K, but in `native` they follow from the instruction and in `plain` from the block.
 _TILES = {
     "tensor_wgmma": (
-        Tile(128, 128, 32, (16, 128), buffers=3, unroll=32, stagers=256, registers=(208, 48), rate=53),
-        Tile(128, 96, 32, (16, 96), buffers=4, unroll=32, stagers=256, registers=(200, 56), rate=48),
+        Tile(128, 128, 32, (16, 128), buffers=3, unroll=32, stagers=256, registers=(208, 48), rate=56),
+        Tile(128, 96, 32, (16, 96), buffers=4, unroll=32, stagers=256, registers=(200, 56), rate=46),
         Tile(64, 96, 64, (16, 96), buffers=3, unroll=32, hold_totals=True, stagers=384, registers=(240, 88), rate=40),
     ),
     "tensor": (
         Tile(64, 64, 64, (32, 32), resident=3, rate=35, crowd=2.2),
-        Tile(32, 32, 128, (16, 16), resident=4, unroll=128, hold_totals=True, rate=26, crowd=3.5),
-        Tile(16, 32, 128, (16, 16), resident=6, unroll=128, hold_totals=True, rate=23, crowd=4.5),
+        Tile(32, 32, 128, (16, 16), resident=4, unroll=128, hold_totals=True, across=True, rate=26, crowd=3.5),
+        Tile(16, 32, 128, (16, 16), resident=6, unroll=128, hold_totals=True, across=True, rate=23, crowd=4.5),
     ),
     "fma": (
         Tile(128, 64, 64, (64, 32), resident=2, rate=13.9, crowd=1.8),
@@ -40,12 +38,12 @@ _TILES = {
     ),
     "mma_sync": (
         Tile(128, 128, 0, (64, 64), resident=2, rate=168, crowd=1.6),
-        Tile(16, 32, 0, (16, 16), buffers=2, resident=6, hold_totals=True, rate=63, crowd=6),
+        Tile(16, 32, 0, (16, 16), buffers=2, resident=6, hold_totals=True, across=True, rate=63, crowd=6),
     ),
     "wgmma": (
-        Tile(128, 256, 0, (16, 256), buffers=3, rate=405, crowd=1.1),
-        Tile(128, 128, 0, (16, 128), 4, hold_totals=True, stagers=256, registers=(184, 72), rate=315, crowd=1.3),
-        Tile(64, 64, 0, (16, 64), buffers=3, resident=4, hold_totals=True, rate=220, crowd=3.2),
+        Tile(128, 256, 0, (16, 256), buffers=4, stagers=128, registers=(216, 72), rate=540),
+        Tile(128, 128, 0, (16, 128), buffers=6, hold_totals=True, stagers=128, registers=(216, 72), rate=475),
+        Tile(64, 64, 0, (16, 64), 4, resident=3, hold_totals=True, stagers=128, across=True, rate=295, crowd=1.5),
     ),
 }
 _HAVE_ROOM_FOR_TWO_FMA_TILES = (80, 90, 100)
@@ -69,11 +67,9 @@ def ladder(family: str, arithmetic: Arithmetic, arch: int) -> tuple[Kernel, ...]
     if family == "fma" and arch not in _HAVE_ROOM_FOR_TWO_FMA_TILES:
         del kernels[0]
     if family == "tensor" and arch == 90:
-        # With E5M2, a block of 32 keeps two sums of powers for each output, and the widest tile has no room for them.
-        tiles = _TILES["tensor_wgmma"][E5M2 in (arithmetic.a, arithmetic.b) and arithmetic.step.block == 32 :]
-        if arithmetic.step.block == 16:  # twice the scalar work leaves one group of stagers time enough
-            tiles = (replace(tiles[0], stagers=128, registers=(216, 72)), *tiles[1:])
-        kernels[:0] = [Kernel("tensor_wgmma", arithmetic, tile) for tile in tiles]
+        kernels = [*_tensor_wgmma_ladder(arithmetic), *kernels]
+        staged = replace(kernels[-1].tile, buffers=2, resident=3, stagers=64, rate=22, crowd=2)
+        kernels.insert(-1, Kernel(family, arithmetic, staged))
     return tuple(kernels)
 
 
@@ -81,6 +77,13 @@ def native_ladder(arithmetic: Arithmetic, instruction: str, spread: int = 1) -> 
     method = instruction.replace(".", "_")
     depth = 4 * INSTRUCTION_BYTES // (spread * arithmetic.a.size)
     return tuple(Kernel(method, arithmetic, replace(tile, depth=depth), spread) for tile in _TILES[method])
+
+
+def _tensor_wgmma_ladder(arithmetic: Arithmetic) -> list[Kernel]:
+    widest, *others = _TILES["tensor_wgmma"]
+    if E5M2 in (arithmetic.a, arithmetic.b) and arithmetic.step.block == 32:  # two sums of powers for each output
+        widest = replace(widest, registers=(224, 32))
+    return [Kernel("tensor_wgmma", arithmetic, tile) for tile in (widest, *others)]
 
 
 def _can_anchor(arithmetic: Arithmetic) -> bool:

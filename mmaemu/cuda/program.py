@@ -18,6 +18,7 @@ from mmaemu.cuda.source import kernel_source, support_source
 MOST_SCRATCH = 512 << 20
 _MOST_ELEMENTS = 1 << 30  # in one launch, so that the kernels can count them in 32 bits
 _SUPPORT_THREADS = 256
+_WORD_BYTES = 4
 _SECTOR_BYTES = 32
 _WORTH_COPYING = 1 << 21  # products; below this, a second launch costs more than slow loads
 
@@ -97,13 +98,16 @@ class _Stages:
         self.job, self.scratch_bytes = job, 0
         self.copies: list[Job] = []
         order, size = job.order, job.source.size
-        starts = (kernel.tile.depth, order.run or 0, order.stretch if order.parts > 1 else 0)
-        if all(start * size % CHUNK_BYTES == 0 for start in starts):
+        strides_of_spans = (kernel.tile.depth, order.run or 0, order.stretch if order.parts > 1 else 0)
+        if all(stride * size % CHUNK_BYTES == 0 for stride in strides_of_spans):
             awkward = [slot for slot in (Slot.A, Slot.B) if not (aligned[slot] and self._in_chunks(slot))]
-            if not awkward or prod(job.shape) * order.k >= _WORTH_COPYING or order.k > 4 * kernel.tile.depth:
-                for slot in awkward:
+            whole_spans = all(stride % kernel.tile.depth == 0 for stride in strides_of_spans)
+            b_across = Slot.B in awkward and aligned[Slot.B] and whole_spans and self._across_pays(kernel)
+            copied = [slot for slot in awkward if slot == Slot.A or not b_across]
+            if not copied or prod(job.shape) * order.k >= _WORTH_COPYING or order.k > 4 * kernel.tile.depth:
+                for slot in copied:
                     self._copy(slot)
-                self.job = replace(self.job, whole_chunks=True)
+                self.job = replace(self.job, whole_chunks=True, b_across=b_across)
         if order.parts > 1:
             part_bytes = prod(job.shape) * FP32.size
             partials = View.of(Slot.SCRATCH, job.shape, row_major(job.shape), FP32.size, len(job.shape) - 2)
@@ -114,6 +118,13 @@ class _Stages:
         view = self.job.views[slot]
         *others, along_k = view.strides
         return along_k == self.job.source.size and all(step % CHUNK_BYTES == 0 for step in (view.offset, *others))
+
+    def _across_pays(self, kernel: Kernel) -> bool:
+        """Each row of tiles would sort b's bytes again, so many rows are better served by one copy."""
+        view, (m, n) = self.job.views[Slot.B], self.job.shape[-2:]
+        *others, along_n, along_k = view.strides
+        in_words = along_n == 1 and all(step % _WORD_BYTES == 0 for step in (view.offset, n, along_k, *others))
+        return kernel.reads_across and in_words and m <= 2 * kernel.tile.m
 
     def _copy(self, slot: Slot) -> None:
         job, view = self.job, self.job.views[slot]

@@ -15,19 +15,18 @@ from mmaemu.cuda.driver import DeviceInfo, bindings, check, device_info, private
 from mmaemu.cuda.errors import NoCompilerError, SelfTestError
 from mmaemu.cuda.job import Job
 from mmaemu.cuda.kernel import Kernel
-from mmaemu.cuda.ladders import FAMILIES, MAX_BLOCK, WHAT_THEY_SERVE, ladder
+from mmaemu.cuda.ladders import MAX_BLOCK, WHAT_THEY_SERVE, ladder
 from mmaemu.cuda.memory import Place
 from mmaemu.cuda.modules import Target
 from mmaemu.cuda.once import once
 from mmaemu.cuda.program import thread_blocks
 from mmaemu.cuda.source import kernel_source
-from mmaemu.hardware import PRESETS
-from mmaemu.plan import Operands, Plan
+from mmaemu.plan import FAMILIES, Operands, Plan
 
 
 def families(arithmetic: Arithmetic, index: int = 0) -> tuple[str, ...]:
-    """The kernel families that can compute this arithmetic on a device."""
-    return tuple(family for family in FAMILIES if ladder(family, arithmetic, device_info(index).arch))
+    """The kernel families that can compute this arithmetic on a device, fastest first."""
+    return tuple(family for family in reversed(FAMILIES) if ladder(family, arithmetic, device_info(index).arch))
 
 
 def require_family(family: str, arithmetic: Arithmetic, index: int) -> None:
@@ -94,7 +93,7 @@ def _time_per_output(kernel: Kernel, target: Target) -> float:
 def _measure(kernel: Kernel, target: Target) -> float:
     cu, tile, k = bindings(), kernel.tile, 2048
     members = 2 * tile.resident * target.device.multiprocessors
-    plan = Plan(PRESETS["hopper"], kernel.arithmetic, (members,), tile.m, tile.n, Order(k, k), kernel.arithmetic.acc)
+    plan = Plan(kernel.arithmetic, (members,), tile.m, tile.n, Order(k, k), kernel.arithmetic.acc)
     finite = np.random.default_rng(0).integers(0, 256, (tile.m + tile.n, k), np.uint8) & 0xBF
     a = np.broadcast_to(finite[: tile.m], (members, tile.m, k))
     with private_stream() as stream:

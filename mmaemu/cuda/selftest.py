@@ -15,7 +15,6 @@ from mmaemu.cuda.kernel import Kernel
 from mmaemu.cuda.memory import Place
 from mmaemu.cuda.modules import Target
 from mmaemu.cuda.once import once
-from mmaemu.hardware import PRESETS
 from mmaemu.plan import Operands, Plan
 
 _M, _N, _K = 7, 9, 176
@@ -63,6 +62,6 @@ def _cases(arithmetic: Arithmetic) -> list[tuple[Plan, Operands[Codes], Codes]]:
         [case.a, case.b, c, *(case.block_scales or ())] for case in cases for c in (case.c, np.zeros_like(case.c))
     ]
     operands = Operands(*(np.stack(each).view(f"u{each[0].itemsize}") for each in zip(*arrays, strict=True)))
-    plan = Plan(PRESETS["hopper"], arithmetic, (len(arrays),), _M, _N, Order(_K, _K), arithmetic.acc)
+    plan = Plan(arithmetic, (len(arrays),), _M, _N, Order(_K, _K), arithmetic.acc)
     plans = (plan, replace(plan, order=Order.contiguous(_K, 128, split_k=2)))
     return [(plan, operands, reference.run(plan, operands)) for plan in plans]

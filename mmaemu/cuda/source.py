@@ -79,7 +79,7 @@ def _instructions(kernel: Kernel) -> str:
         case "tensor_wgmma":
             wrappers = {"add_fp16": (FP16, True), "add_bf16": (BF16, True), "start_bf16": (BF16, False)}
             return "".join(
-                wgmma_source(name, (fmt, fmt, FP32), columns, adds) for name, (fmt, adds) in wrappers.items()
+                wgmma_source(name, (fmt, fmt, FP32), columns, reads) for name, (fmt, reads) in wrappers.items()
             )
     return ""
 
@@ -100,7 +100,9 @@ def _config(kernel: Kernel) -> str:
         "StagerRegisters": tile.registers[1],
         "Buffers": tile.buffers,
         "HeaderBytes": kernel.header_bytes,
+        "HoldsAnyC": kernel.holds_any_c,
         "HoldTotals": tile.hold_totals,
+        "ReadsAcross": kernel.reads_across,
         "PanelBytes": kernel.panel_bytes,
         "ResidentBlocks": tile.resident,
         "Unroll": max(tile.unroll // arithmetic.step.block, 1),

@@ -91,7 +91,7 @@ def plan_scaled_mm(
     if scaling is None or (scaling.per_run and call.k == 0):  # without a run there is no scale to read
         scaling = None
         conversions.update(scale_a=dropped, scale_b=dropped)
-    return Plan(hardware, arithmetic, call.batch, call.m, call.n, order, out, scaling, bias_format), conversions
+    return Plan(arithmetic, call.batch, call.m, call.n, order, out, scaling, bias_format, hardware), conversions
 
 
 def _out_format(out_dtype: Any, default: Format) -> Format:

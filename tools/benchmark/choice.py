@@ -9,7 +9,8 @@ from benchmark import sweep
 from benchmark.problems import CPU_KERNELS, LAYERS, Problem, Run, peer_of, run_of
 from benchmark.rows import Row, Target, with_baselines
 from mmaemu.arithmetic.formats import FORMATS, INPUT_FORMATS
-from mmaemu.dispatch import BACKENDS, FAMILIES, SHORT_NAMES
+from mmaemu.dispatch import BACKENDS, SHORT_NAMES
+from mmaemu.plan import FAMILIES
 
 RIVALS = ("cublas", "numpy", "peer:reference", "peer:h1", "peer:h4", "peer:v1", "peer:v4", "peer:v9")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmark.problems import LAYERS, Problem, Run, peer_of, run_of
 from benchmark.rows import Row, Target
-from mmaemu.dispatch import FAMILIES
+from mmaemu.plan import FAMILIES
 
 Entries = Iterator[tuple[Run, list[Target]]]
 
@@ -87,15 +87,17 @@ def rows_of_a() -> Entries:
             larger = [Target("seconds", 1.05, (run_of(replace(SEVEN_B, m=more), "ht"),), f"the time at M = {more}")]
         yield run, [*times_the_peer(run, 3), *decode, *larger]
         if m in (1, 16):
-            yield Run(replace(SEVEN_B, m=m, preset="ada"), "auto"), decode
+            yield run_of(replace(SEVEN_B, m=m), "vt"), decode
+            yield run_of(replace(SEVEN_B, m=m), "native"), []
 
 
 def shapes() -> Entries:
     """Other shapes."""
     untuned = [(3000, 5120, 7000), (777, 11008, 4096), (8192, 512, 8192), (256, 65536, 256), (16384, 4096, 128)]
     for m, k, n in [(2048, *LAYERS["1b"]), (2048, *LAYERS["40b"]), *untuned]:
-        run = run_of(Problem(m, k, n), "ht")
-        yield run, times_the_peer(run, 3)
+        for kernel in ("ht", "native"):
+            run = run_of(Problem(m, k, n), kernel)
+            yield run, times_the_peer(run, 3)
 
 
 def options() -> Entries:
@@ -104,10 +106,14 @@ def options() -> Entries:
         {"m": 2047, "k": 4099, "n": 12285},
         {"batch": 32, "m": 512, "k": 4096, "n": 1536},
         {"data": "nan_rows"},
+        {"split_k": 4, "c": True},
     ]
     for changes in [*OPTIONS, *others]:
-        for kernel in ("ht", "v4"):
+        for kernel in ("ht", "vt", "v4", "native"):
             yield _like_plain_case(replace(SEVEN_B, **changes), SEVEN_B, kernel, 0.7)
+    decode = replace(SEVEN_B, m=1)
+    for kernel in ("ht", "vt", "native"):
+        yield _like_plain_case(replace(decode, row_major_b=True), decode, kernel, 0.7)
     yield Run(Problem(64, 128, 64, "ada", batch=4096), "auto"), []
 
 

@@ -43,16 +43,36 @@ INLINE u32 powers_of(u32 halves, Format format) {
   return (kHasE5M2 ? (fields >> 5) * 17 + 7648 * 0x10001 : fields) & halves_nonzero_mask(halves);
 }
 
-// A number of exponent E + offset, with any fraction.
+// A number of exponent E + offset, with any fraction. For E4M3 alone, the pattern's upper half is an fp16 number of
+// exponent E - 1, or 0 for an empty block, and widening that spares the integer pipe, which is the busiest.
+constexpr int kWidenedOffset = -1;
+
 INLINE float top_of(float power_sum, int offset) {
+  if (!kHasE5M2 && offset == kWidenedOffset) return upper_half_of(bits_of(power_sum));
   if (!kHasE5M2) return as_float((bits_of(power_sum) >> 3) + ((127 - 14 + offset) << 23));
-  constexpr u32 kOverSlope = (1 << 14) / 4.25, kMargin = 0.23 * (1 << 23);
-  return as_float((bits_of(power_sum) >> 14) * kOverSlope + (((127 - 28 + offset) << 23) - kMargin));
+  constexpr u32 kOverSlope = (1 << 16) / 4.25, kMargin = 0.23 * (1 << 23);
+  return as_float(upper_bits_of(bits_of(power_sum)) * kOverSlope + (((127 - 28 + offset) << 23) - kMargin));
 }
 
-// 1.5 times the power of two at or below |x|, with x's sign. Finite even for Inf, so that Inf survives a block.
+// The accumulator's scale, as a power of two, for a method that feeds each product in 2^kCopyBits times.
+template <int kCopyBits> struct Copies {
+  static constexpr int kScaleBits = kHasE5M2 ? kCopyBits : kWidenedOffset;
+
+  // a's values make up the difference, exactly.
+  INLINE static u32 scaled(u32 halves, bool of_b) {
+    constexpr int kShift = kScaleBits - kCopyBits;
+    return of_b || !kShift ? halves : halves_times(halves, (15 + kShift) * 0x04000400);
+  }
+};
+
+// 1.5 times the power of two at or below |x|, with x's sign, over kAnchorFactor. With E5M2 it must be finite even for
+// Inf, so that Inf survives a block; hence the step down from the power.
+constexpr float kAnchorFactor = kHasE5M2 ? 2 : 1;
+
+INLINE float binade_of(float x) { return as_float(bits_of(x) & 0xff800000); }
+
 INLINE float anchor_of(float x) {
-  return as_float(keep_and_set<0xff800000, 0x00400000>(bits_of(kHasE5M2 ? at_most(x, 0x1p100f) : x)));
+  return as_float(kHasE5M2 ? bits_of(binade_of(x)) - 0x00400000 : keep_and_set<0xff800000, 0x00400000>(bits_of(x)));
 }
 
 // A warp owns 16 x 16 tiles. In each, lane (g, t) holds rows 2g and 2g + 1 of columns 4t to 4t + 3: output 4h + 2r + n
@@ -78,18 +98,20 @@ template <int kScaleBits> struct Anchored : MethodDefaults {
 
   INLINE float2 get(int pair) const {
     const float* tile = acc[pair / 4 / kTilesAcross][pair / 4 % kTilesAcross];
-    return {renormalize(tile[pair % 4] / (1 << kScaleBits)), renormalize(tile[4 + pair % 4] / (1 << kScaleBits))};
+    return {renormalize(tile[pair % 4] * float_power(-kScaleBits)),
+            renormalize(tile[4 + pair % 4] * float_power(-kScaleBits))};
   }
 
   INLINE void set(int pair, float2 value) {
     float* tile = acc[pair / 4 / kTilesAcross][pair / 4 % kTilesAcross];
-    tile[pair % 4] = value.x * (1 << kScaleBits);
-    tile[4 + pair % 4] = value.y * (1 << kScaleBits);
+    tile[pair % 4] = value.x * float_power(kScaleBits);
+    tile[4 + pair % 4] = value.y * float_power(kScaleBits);
   }
 
   // A huge c would overflow the anchor. No product can reach its grid, nor that of 2^64, which stands in for it.
   // A tiny c would lose bits to an empty block. It gets a mark in the last place of that block's grid, which any real
   // block cuts off: a result that still has the mark met no product.
+  static_assert(!kHoldsAnyC, "kernel.py must know");
   static constexpr float kHuge = 0x1p64f;
   INLINE static bool is_tiny(float x) { return x != 0 && fabsf(x) < float_power(kEmptyExponent); }
   INLINE static int empty_grid_units(float x) { return fabsf(x) * float_power(kAlignedBits - kEmptyExponent); }
@@ -124,7 +146,7 @@ template <int kScaleBits> struct Anchored : MethodDefaults {
   }
 
   // An output's anchor, over kLift.
-  static constexpr float kLift = 1 << (23 - kAlignedBits);
+  static constexpr float kLift = kAnchorFactor * (1 << (23 - kAlignedBits));
   INLINE static float anchor_for(float c, float top) { return anchor_of(at_least(c, top)); }
 
   // The second sum of powers counts where the block's chunks are summed apart.
@@ -151,7 +173,8 @@ template <int kScaleBits> struct Anchored : MethodDefaults {
 
   // The same for a method with no registers to keep them in: a sum never leaves its anchor's binade.
   INLINE void read_back_anchors() {
-    EACH(output, 2 * kPairs) outputs()[output] = __fadd_rn(outputs()[output], -anchor_of(outputs()[output]));
+    EACH(output, 2 * kPairs)
+      outputs()[output] = __fmaf_rn(anchor_of(outputs()[output]), -kAnchorFactor, outputs()[output]);
   }
 
   INLINE static void add_powers(float* sums, Powers& powers, int chunk, uint4 a, int i, int j) {

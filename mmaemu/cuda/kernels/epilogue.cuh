@@ -14,25 +14,37 @@ INLINE float apply_scales(int order, float sum, float a, float b, float addend) 
 
 struct Epilogue {
   const Job& job;
-  const Matrix bias, scale_result, out;
+  const Matrix bias, scale_result;
 
   INLINE explicit Epilogue(const Member& member)
-      : job(member.job), bias(member[kBias]), scale_result(member[kScaleResult]), out(member[kOut]) {}
+      : job(member.job), bias(member[kBias]), scale_result(member[kScaleResult]) {}
 
   INLINE static bool scales_at_end(const Job& job) { return job.data[kScaleA] && !job.per_run; }
 
-  INLINE u32 code(float y, int row, int column, float a, float b) const {
-    // Adding -0 changes nothing, so it stands for an absent bias.
-    float offset = bias.data ? bias.value(row, column, job.bias) : -0.f;
-    if (job.addend == kReduce) y = __fadd_rn(y, 0.f);
-    if (scales_at_end(job)) {
-      if (job.addend == kReduce && __fmul_rn(a, b) == 0) y = a = b = 0;
-      const bool fused = job.addend == kBiasAddend;
-      y = apply_scales(job.scale_order, y, a, b, fused ? offset : job.addend == kPlusZero ? 0.f : -0.f);
-      if (fused) offset = -0.f;
+  // `a` has the scale of each of the strip's rows, and `b` that of its column. Each choice is made once a strip.
+  template <int kLength> INLINE void apply(float (&y)[kLength], Strip strip, const float* a, const float* b) const {
+    const bool scaled = scales_at_end(job), fused = scaled && job.addend == kBiasAddend;
+    float others[kLength];
+    if (job.addend == kReduce)
+      EACH(down, kLength) y[down] = __fadd_rn(y[down], 0.f);
+    if (bias.data) bias.read(others, strip, job.bias);
+    if (scaled) {
+      const float zero = job.addend == kPlusZero ? 0.f : -0.f;
+      const auto scale = [&](int order) {
+        EACH(down, kLength)
+          y[down] = apply_scales(order, y[down], a[down], *b, fused && bias.data ? others[down] : zero);
+      };
+      if (job.scale_order == kTogether) scale(kTogether);
+      else if (job.scale_order == kAFirst) scale(kAFirst);
+      else scale(kBFirst);
+      if (job.addend == kReduce)
+        EACH(down, kLength) y[down] = __fmul_rn(a[down], *b) == 0 ? 0 : y[down];
     }
-    y = __fadd_rn(y, offset);
-    if (scale_result.data) y = __fmul_rn(y, scale_result.value(row, column));
-    return encode_result(y, job.out);
+    if (bias.data && !fused)
+      EACH(down, kLength) y[down] = __fadd_rn(y[down], others[down]);
+    if (scale_result.data) {
+      scale_result.read(others, strip);
+      EACH(down, kLength) y[down] = __fmul_rn(y[down], others[down]);
+    }
   }
 };

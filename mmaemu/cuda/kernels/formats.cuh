@@ -46,24 +46,15 @@ INLINE float decode(u32 code, Format format) {
   return fields.negative ? -magnitude : magnitude;
 }
 
-// Saturate, then round once to nearest-even.
-INLINE u32 encode_saturated(double x, Format format) {
-  if (x != x) return format.nan_code;
-  const double magnitude = fmin(fabs(x), (double)format.largest);
-  const int exponent = max(exponent_of(magnitude), format.min_exponent);
+// Saturate, then round once to nearest-even. A float32 may only go into a format of a narrower range.
+template <class Real> INLINE u32 encode_saturated(Real x, Format format) {
+  const Real magnitude = fmin(fabs(x), (Real)format.largest);
+  const int exponent = max(exponent_of(magnitude), format.min_exponent), shift = format.fraction_bits - exponent;
   // The leading bit, and any carry from rounding, add to the exponent field.
-  const u32 code = ((exponent - format.min_exponent) << format.fraction_bits) +
-                   __double2int_rn(magnitude * double_power(format.fraction_bits - exponent));
-  const u32 negative = __double2hiint(x) < 0 && (code || format.specials != kFnuz);
-  return (negative << (format.exponent_bits + format.fraction_bits) | code) << format.ignored_bits;
-}
-
-// A result's code: one-byte formats saturate, the others overflow to Inf.
-INLINE u32 encode_result(float y, Format format) {
-  if (y != y) return format.nan_code;
-  if (is_fp32(format)) return bits_of(y);
-  if (is_bf16(format)) return (bits_of(y) + 0x7fff + (bits_of(y) >> 16 & 1)) >> 16;
-  return is_fp16(format) ? to_half(y) : encode_saturated(y, format);
+  const u32 code = ((exponent - format.min_exponent) << format.fraction_bits) + nearest_integer(magnitude, shift);
+  const u32 negative = is_negative(x) && (code || format.specials != kFnuz);
+  return x != x ? format.nan_code
+                : (negative << (format.exponent_bits + format.fraction_bits) | code) << format.ignored_bits;
 }
 
 INLINE u32 load_code(const u8* address, int size) {

@@ -1,28 +1,23 @@
 // The frame that every matmul kernel shares: the walk along K, c and promotion. A Method supplies the arithmetic.
 #pragma once
+#include "feed.cuh"
 #include "store.cuh"
 
 // What a Method must define, and the defaults of what it may:
 //   Panel                        a span of both operands in shared memory, in the form that suits it
-//   stage(panel, unit, origin)   put a unit's codes there
+//   stage(panel, unit, origin)   put a unit's codes there, for the default Feed
 //   multiply(panel, length)      chain the blocks that cover `length` values of K
 //   row(pair), column(pair)      where in the tile this thread's pair of outputs lies
 //   get(pair), set(pair, value)  the accumulator
+//   stand_in, may_stand_in, restore  unless kHoldsAnyC: swap an extreme c for one that it can hold, and back
 struct MethodDefaults {
-  // A method whose instructions run on by themselves is told where it stands.
+  template <class Method> using Feed = ThroughRegisters<Method>;
+  // A method whose instructions run on by themselves is told where it stands. Once it has settled after a chain, its
+  // accumulator can be read, and if it clears itself, the next chain starts from +0.
   INLINE void begin_chain() {}
-  INLINE static void after_staging() {}
   INLINE void end_chain() {}
-  // A method whose accumulator cannot hold every c swaps the extreme ones for stand-ins, and restores them.
-  INLINE static float stand_in(float c) { return c; }
-  INLINE static bool may_stand_in(float) { return false; }
-  INLINE static float restore(float result, float) { return result; }
-};
-
-struct Origin {
-  const Job& job;
-  const LineStarts& starts;
-  const Span& span;
+  INLINE void settle() {}
+  static constexpr bool kRunsOn = false, kClearsItself = false;
 };
 
 template <class Method> struct Gemm {
@@ -30,6 +25,8 @@ template <class Method> struct Gemm {
   struct Header {
     LineStarts starts;
     float scales[kBuffers][kLines];
+    Signals signals;
+    Place place;  // kept here, it takes no registers during the walk
   };
   static_assert(sizeof(Header) <= kHeaderBytes && sizeof(Panel) <= kPanelBytes, "kernel.py must reserve the room");
 
@@ -37,123 +34,141 @@ template <class Method> struct Gemm {
   Method method;
   float2 held_totals[kHoldTotals ? kPairs : 1];
 
-  // Shared memory holds the header, the panels and the totals. Unless runs are promoted into them, the totals are
-  // used only before and after the panels, and lie over them.
+  // Shared memory holds the header, the panels, and the totals unless registers do. The outputs are there only before
+  // and after the panels are used, and lie over them and the totals.
   INLINE static Header& header() { return *(Header*)shared_memory(); }
   INLINE static Panel& panel(int buffer) { return *(Panel*)(shared_memory() + kHeaderBytes + buffer * kPanelBytes); }
-  INLINE bool totals_stay() const { return job.run && !kHoldTotals; }
-  INLINE Totals& totals() const { return *(Totals*)&panel(totals_stay() ? kBuffers : 0); }
-  INLINE float2& total(int pair) { return kHoldTotals ? held_totals[pair] : (*(Totals*)&panel(kBuffers))[pair]; }
+  INLINE static Outputs& outputs() { return *(Outputs*)&panel(0); }
+  INLINE static float2& output(int pair) { return (float2&)outputs()[Method::row(pair)][Method::column(pair)]; }
+  INLINE float2& total(int pair) {
+    return kHoldTotals ? held_totals[pair] : ((float2*)&panel(kBuffers))[pair * kThreads + threadIdx.x];
+  }
 
   INLINE Span start() {
-    TileEnds<Method> ends(job, totals());
+    TileEnds<Method> ends(job, outputs(), Place(job));
+    if (threadIdx.x == 0) header().place = ends.place;
     header().starts.fill(ends.member, ends.place);
-    const bool has_c = ends.has_c();
-    if (has_c) ends.load_c();
-    EACH(pair, kPairs) method.set(pair, has_c && !job.run ? ends.totals[pair] : float2{});
-    if (job.run)
-      EACH(pair, kPairs) total(pair) = has_c ? ends.totals[pair] : float2{};
+    if (kStagers) header().signals.prepare();
+    float2 c[kPairs] = {};
+    if (ends.has_c()) {
+      ends.load_c();
+      EACH(pair, kPairs) c[pair] = output(pair);
+    }
     barrier_wait(0, kThreads + kStagers);
+    const bool into_chain = !job.run || job.c_starts_chain;
+    if (job.run)
+      EACH(pair, kPairs) total(pair) = into_chain ? float2{} : c[pair];
+    EACH(pair, kPairs) method.set(pair, into_chain ? c[pair] : float2{});
     return Span(job, ends.place.part);
   }
 
-  // Threads that only stage pass Idle in place of the Gemm that multiplies.
-  struct Idle {};
-  template <bool kStages, class Worker> INLINE static void walk(const Job& job, Span next, Worker&& worker) {
-    constexpr bool kMultiplies = sizeof(Worker) > sizeof(Idle);
-    const LineStarts& starts = header().starts;
-    Loader loader;
-    ScaleLoader<Stagers> scales;
-    const auto fetch = [&](bool starts_chain) {
-      loader.fetch(job, starts, next);
-      if (starts_chain && job.per_run && next.length) scales.fetch(job, starts, next.k / job.run);
-    };
-    const auto stage = [&](int buffer, const Span& now, bool ends_chain) {
-      Loader fetched = loader;
-      if (ends_chain && job.per_run) scales.stage(header().scales[buffer]);
-      if (Loader::kFetchesFirst) fetch(ends_chain);
-      fetched.each_unit([&](const Unit& unit) { Method::stage(panel(buffer), unit, Origin{job, starts, now}); });
-      Method::after_staging();
-    };
-    if (kStages) fetch(true);
-    for (Handoff handoff; next.length;) {
-      if constexpr (kMultiplies) worker.method.begin_chain();
-      int buffer;
+  INLINE void stage_and_multiply(Span walk) {
+    ThroughRegisters<Method> feed(job, header().starts, walk);
+    for (int buffer = 0; walk.length;) {
       bool ends_chain;
       do {
-        const Span now = next;
-        buffer = handoff.buffer, ends_chain = next.advance(job);
-        if (kStages) {
-          handoff.wait_until_free();
-          stage(buffer, now, ends_chain);
-          handoff.announce_full();
-          if (!Loader::kFetchesFirst) fetch(ends_chain);
-        }
-        if constexpr (kMultiplies) {
-          handoff.wait_until_full();
-          worker.method.multiply(panel(buffer), now.length);
-          handoff.release_previous();
-        }
-        handoff.advance();
+        const Move move(job, walk);
+        buffer = (buffer + 1) % kBuffers, ends_chain = move.ends_chain;
+        if (kBuffers == 1) __syncthreads();
+        feed.fill(panel(buffer), header().scales[buffer], move, nullptr);
+        __syncthreads();
+        method.multiply(panel(buffer), move.now.length);
       } while (!ends_chain);
-      if constexpr (kMultiplies) {
-        worker.method.end_chain();
-        if (job.run) worker.promote(header().scales[buffer]);
-      }
+      if (job.run) promote(header().scales[buffer]);
     }
   }
 
+  template <class Feed> INLINE static void only_stage(const Job& job, Span walk) {
+    Feed feed(job, header().starts, walk);
+    feed.prepare(header().place, &panel(0));
+    for (Handoff handoff(header().signals); walk.length; handoff.advance()) {
+      const Move move(job, walk);
+      handoff.wait_until_free();
+      feed.fill(panel(handoff.buffer), header().scales[handoff.buffer], move, &handoff.full());
+    }
+    feed.drain();
+  }
+
+  INLINE void only_multiply(Span walk) {
+    for (Handoff handoff(header().signals); walk.length;) {
+      int buffer;
+      method.begin_chain();
+      do {
+        int left = walk.left_before_stop();
+        do {
+          buffer = handoff.buffer;
+          if (!Method::kRunsOn) handoff.release_previous();
+          handoff.wait_until_full();
+          method.multiply(panel(buffer), min(left, kDepth));
+          if (Method::kRunsOn) handoff.release_previous();  // only now is nothing left running on it
+          handoff.advance();
+        } while ((left -= kDepth) > 0);
+      } while (!walk.pass_stop(job));
+      method.end_chain();
+      job.run ? promote(header().scales[buffer]) : method.settle();
+    }
+  }
+
+  // What can be done before the run has ended comes before `settle`.
   INLINE void promote(const float* scales) {
     const auto each_total = [&](auto add) {
+      method.settle();
       EACH(pair, kPairs) {
         const float2 run = method.get(pair), sum = total(pair);
         total(pair) = {add(run.x, pair, 0, sum.x), add(run.y, pair, 1, sum.y)};
-        method.set(pair, {});
+        if (!Method::kClearsItself) method.set(pair, {});
       }
     };
-    const auto scaled = [&](int order, bool same_for_all_columns) {
+    const auto scaled = [&](int order) {
       each_total([&](float run, int pair, int which, float sum) {
-        const float b = scales[kTileM + (same_for_all_columns ? 0 : Method::column(pair) + which)];
-        return apply_scales(order, run, scales[Method::row(pair)], b, sum);
+        return apply_scales(order, run, scales[Method::row(pair)], scales[kTileM + Method::column(pair) + which], sum);
       });
     };
     // Each case is compiled on its own, with no choice left inside.
-    if (!job.per_run) each_total([](float run, int, int, float sum) { return __fadd_rn(sum, run); });
-    else if (job.scale_order == kAFirst) scaled(kAFirst, false);
-    else if (job.scale_order == kBFirst) scaled(kBFirst, false);
-    else if ((1 << job.scale_column_shift) % kTileN == 0) scaled(kTogether, true);
-    else scaled(kTogether, false);
+    if (!job.per_run) {
+      each_total([](float run, int, int, float sum) { return __fadd_rn(sum, run); });
+    } else if (job.scale_order == kTogether && (1 << job.scale_column_shift) % kTileN == 0) {
+      float both[kPairs];
+      EACH(pair, kPairs) both[pair] = __fmul_rn(scales[Method::row(pair)], scales[kTileM]);
+      each_total([&](float run, int pair, int, float sum) { return __fmaf_rn(run, both[pair], sum); });
+    } else if (job.scale_order == kTogether) scaled(kTogether);
+    else if (job.scale_order == kAFirst) scaled(kAFirst);
+    else scaled(kBFirst);
   }
 
   INLINE void finish() {
+    float2 results[kPairs];
+    if (job.run)
+      EACH(pair, kPairs) results[pair] = total(pair);
+    else
+      EACH(pair, kPairs) results[pair] = method.get(pair);
     Workers::sync();
-    if (!job.run)
-      EACH(pair, kPairs) totals()[pair] = method.get(pair);
-    else if (kHoldTotals)
-      EACH(pair, kPairs) totals()[pair] = total(pair);
-    if (Epilogue::scales_at_end(job)) {
-      ScaleLoader<Workers> scales;
-      scales.fetch(job, header().starts, 0);
-      scales.stage(header().scales[0]);
-      Workers::sync();
-    }
-    TileEnds<Method> ends(job, totals());
-    if (!job.run && ends.has_c()) ends.restore_extreme_c();
-    ends.store(header().scales[0]);
+    ScaleLoader<Workers> scales;
+    if (Epilogue::scales_at_end(job)) scales.fetch(job, header().starts, 0);
+    EACH(pair, kPairs) output(pair) = results[pair];
+    if (Epilogue::scales_at_end(job)) scales.stage(header().scales[0]);
+    Workers::sync();
+    TileEnds<Method>(job, outputs(), header().place).store(header().scales[0]);
   }
 
   INLINE explicit Gemm(const Job& job) : job(job) {}
 
   INLINE static void run(const Job& job) {
-    if (threadIdx.x >= kThreads) {
-      give_up_registers<kStagerRegisters>();
-      barrier_wait(0, kThreads + kStagers);
-      walk<true>(job, Span(job, Place(job).part), Idle{});
-    } else {
+    if constexpr (kStagers == 0) {
+      Gemm gemm(job);
+      gemm.stage_and_multiply(gemm.start());
+      gemm.finish();
+    } else if (warp_index() < kThreads / 32) {
       take_registers<kWorkerRegisters>();
       Gemm gemm(job);
-      walk<kStagers == 0>(job, gemm.start(), gemm);
+      gemm.only_multiply(gemm.start());
       gemm.finish();
+    } else {
+      give_up_registers<kStagerRegisters>();
+      barrier_wait(0, kThreads + kStagers);
+      const Span first(job, uniform(header().place.part));
+      if (Method::kRunsOn && kReadsAcross && job.b_across) only_stage<ThroughRegisters<Method>>(job, first);
+      else only_stage<typename Method::template Feed<Method>>(job, first);
     }
   }
 };

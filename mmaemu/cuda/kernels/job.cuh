@@ -1,6 +1,6 @@
 // The one argument of every kernel. job.py packs it, field for field.
 #pragma once
-#include "formats.cuh"
+#include "matrix.cuh"
 
 enum Slot : int { kA, kB, kC, kBlockA, kBlockB, kScaleA, kScaleB, kBias, kScaleResult, kOut, kPartials, kSlots };
 enum ScaleOrder : int { kTogether, kAFirst, kBFirst };
@@ -20,39 +20,40 @@ struct Job {
   i64 part_stride;
   int batch[kBatchAxes], m, n, k;
   int stretch, parts, run, pairwise;  // Order, with a run of 0 for none
+  int c_starts_chain;                 // c goes into the first run, not into the total
   int whole_chunks;                   // both operands can be read in aligned 16-byte chunks
+  int b_across;                       // b is read instead in aligned words that run across its columns
   int scale_order, per_run, addend, scale_row_shift, scale_column_shift;  // Scaling
   Format source, bias, out;
 };
 
-struct Matrix {
-  u8* data;
-  i64 row_stride, column_stride;
+struct BatchIndex {
+  u32 along[kBatchAxes];
 
-  INLINE u8* at(i64 row, i64 column) const { return data + row * row_stride + column * column_stride; }
-  INLINE float value(int row, int column, Format format) const {
-    return decode(load_code(at(row, column), format.size), format);
+  INLINE static BatchIndex of(const Job& job, u32 flat) {
+    BatchIndex index = {};
+    if (flat)
+      EACH(inner, kBatchAxes) {
+        const int axis = kBatchAxes - 1 - inner;
+        index.along[axis] = axis ? flat % job.batch[axis] : flat;
+        flat /= job.batch[axis];
+      }
+    return index;
   }
-  INLINE float value(int row, int column) const { return __ldg((const float*)at(row, column)); }
 };
 
 // One matrix product of the batch.
 struct Member {
   const Job& job;
-  u32 index[kBatchAxes];
+  const BatchIndex index;
 
-  INLINE Member(const Job& job, u32 flat) : job(job) {
-    EACH(inner, kBatchAxes) {
-      const int axis = kBatchAxes - 1 - inner;
-      index[axis] = flat % job.batch[axis];
-      flat /= job.batch[axis];
-    }
-  }
+  INLINE Member(const Job& job, BatchIndex index) : job(job), index(index) {}
+  INLINE Member(const Job& job, u32 flat) : Member(job, BatchIndex::of(job, flat)) {}
 
   INLINE Matrix operator[](int slot) const {
     const Strides& strides = job.strides[slot];
     u8* data = job.data[slot];
-    EACH(axis, kBatchAxes) data += index[axis] * strides.batch[axis];
+    EACH(axis, kBatchAxes) data += index.along[axis] * strides.batch[axis];
     return {data, strides.row, strides.column};
   }
 };

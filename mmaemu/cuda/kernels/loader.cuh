@@ -1,101 +1,92 @@
 // Brings a span of both operands from global memory into registers, a step ahead of its use.
-// A thread's share comes in units: one 16-byte chunk of K from each of two neighbouring lines. A line is a row of a
-// or a column of b.
+// A thread's share comes in units: one chunk from each of two neighbouring lines.
 #pragma once
-#include "epilogue.cuh"
-#include "teams.cuh"
-#include "walk.cuh"
-
-constexpr int kSize = kFormatA.size, kPerChunk = 16 / kSize, kChunks = ceil_div(kDepth, kPerChunk);
-constexpr int kLines = kTileM + kTileN;
-static_assert(kFormatB.size == kSize && kTileM % 2 == 0 && kTileN % 2 == 0, "units hold two lines of equal codes");
-
-// Deal kItems to a team's threads, and show `visit` each of this thread's: its place in the share, and the item.
-template <class Team, int kItems, class Visit> INLINE void each_own(Visit visit) {
-  EACH(share, ceil_div(kItems, Team::kCount)) {
-    const u32 item = share * Team::kCount + Team::index() % Team::kCount;  // the % shows the compiler its range
-    if (item < kItems) visit(share, item);
-  }
-}
-
-// The index in the whole operand of a tile's line. Lines past the edge repeat the last; nothing stores their results.
-INLINE int whole_line(const Job& job, const Place& place, int line) {
-  return line < kTileM ? min(place.row + line, job.m - 1) : min(place.column + line - kTileM, job.n - 1);
-}
-
-// Where each line's data starts. It lies in shared memory, which leaves the registers to the arithmetic.
-struct __align__(16) LineStarts {
-  const u8 *codes[kLines], *scales[kLines], *block_scales[kScaleBlock ? kLines : 2];
-
-  INLINE void fill(const Member& member, const Place& place) {
-    each_own<Workers, kLines>([&](int, int line) {
-      const int index = whole_line(member.job, place, line), of_b = line >= kTileM;
-      codes[line] = member[kA + of_b].at(index, 0);
-      scales[line] = first_scale(member, of_b, index);
-      if (kScaleBlock) block_scales[line] = member[kBlockA + of_b].at(index, 0);
-    });
-  }
-};
+#include "across.cuh"
+#include "lines.cuh"
 
 struct Unit {
   int pair, chunk;  // the pairs of b follow those of a
+  bool of_b;
   uint4 codes[2];
 };
 
 // Show `visit` whether the unit belongs to b, and its format, both as constants.
 template <class Visit> INLINE void on_side(const Unit& unit, Visit visit) {
-  if (unit.pair >= kTileM / 2) visit(true, kFormatB);
+  if (unit.of_b) visit(true, kFormatB);
   else visit(false, kFormatA);
 }
 
 class Loader {
-  static constexpr int kUnits = kLines / 2 * kChunks, kShare = ceil_div(kUnits, Stagers::kCount);
+  static constexpr int kUnits = kLines / 2 * kChunks, kUnitsOfA = kTileM / 2 * kChunks;
+  static constexpr int kShare = ceil_div(kUnits, Stagers::kCount);
+  static_assert(!kReadsAcross || (kSize == 1 && kUnits % 32 == 0 && kUnitsOfA % 32 == 0), "whole warps trade bytes");
   uint4 codes[kShare][2];
 
-  template <class Visit> INLINE void each_share(Visit visit) {
-    each_own<Stagers, kUnits>([&](int share, u32 unit) { visit(codes[share], unit / kChunks, unit % kChunks); });
+  // Neighbouring lanes take neighbouring bytes, whichever way those run.
+  template <class Visit> INLINE void each_share(bool b_across, Visit visit) {
+    each_own<Stagers, kUnits>([&](int share, u32 unit) {
+      const u32 in_b = unit - kUnitsOfA;
+      const bool of_b = unit >= kUnitsOfA, across = of_b && b_across;
+      const int pair = across ? kTileM / 2 + in_b % (kTileN / 2) : unit / kChunks;
+      visit(codes[share], Unit{pair, int(across ? in_b / (kTileN / 2) : unit % kChunks), of_b});
+    });
+  }
+
+  INLINE static bool b_across(const Job& job) { return kReadsAcross && job.b_across; }
+
+  INLINE void fetch_whole(const Job& job, const LineStarts& starts, int first, bool b_across) {
+    each_share(b_across, [&](uint4* lines, const Unit& unit) {
+      const u8* const* from = starts.codes + 2 * unit.pair;
+      const int k = first + unit.chunk * kPerChunk;
+      if (b_across && unit.of_b) Across::fetch(lines, from[0], job.strides[kB].column, k);
+      else
+        EACH(line, 2) lines[line] = load_chunk(from[line] + (u32)(k * kSize));
+    });
+    if (b_across)  // each value of K lies in a row of its own, so no load has asked for those to come
+      each_own<Stagers, kDepth>([&](int, int ahead) {
+        const u32 k = min(first + 3 * kDepth + ahead, job.k - 1);
+        prefetch(starts.codes[kTileM] + k * job.strides[kB].column);
+      });
   }
 
  public:
-  // Threads that only stage have nothing to hide a fetch behind but staging. That takes registers for two spans, and
-  // is not worth it where one group of them has time to spare.
-  static constexpr bool kFetchesFirst = kStagers > 128 && kShare <= 2;
+  // Threads that only stage have nothing to hide a fetch behind but staging. That takes registers for two spans.
+  static constexpr bool kFetchesFirst = kStagerRegisters >= 48 && kShare == 1;
+
+  // Move the codes to registers of their own. Left to itself, the compiler would rather move the next span's, and
+  // wait for them to do so.
+  INLINE void set_apart(const Job& job) {
+    const u32 one = min(job.parts, 1);
+    EACH(share, kShare)
+      EACH(line, 2) {
+        uint4& words = codes[share][line];
+        words = {times(words.x, one), times(words.y, one), times(words.z, one), times(words.w, one)};
+      }
+  }
 
   INLINE void fetch(const Job& job, const LineStarts& starts, const Span& span) {
     if (job.whole_chunks && span.length == kDepth) {
-      each_share([&](uint4* lines, int pair, int chunk) {
-        EACH(line, 2) lines[line] = load_chunk(starts.codes[2 * pair + line] + (u32)(span.k * kSize + chunk * 16));
-      });
+      b_across(job) ? fetch_whole(job, starts, span.k, true) : fetch_whole(job, starts, span.k, false);
     } else if (span.length) {
-      each_share([&](uint4* lines, int pair, int chunk) {
-        const i64 stride = job.strides[kA + (pair >= kTileM / 2)].column;
-        const int count = span.length - chunk * kPerChunk;
+      each_share(b_across(job), [&](uint4* lines, const Unit& unit) {
+        const i64 stride = job.strides[kA + unit.of_b].column;
+        const int count = span.length - unit.chunk * kPerChunk;
+        const bool whole = job.whole_chunks && count >= kPerChunk && !(unit.of_b && b_across(job));
         EACH(line, 2) {
-          const u8* address = starts.codes[2 * pair + line] + (span.k + chunk * kPerChunk) * stride;
-          lines[line] = job.whole_chunks && count >= kPerChunk ? load_chunk(address)
-                                                               : gather_chunk<kSize>(address, stride, count);
+          const u8* address = starts.codes[2 * unit.pair + line] + (span.k + unit.chunk * kPerChunk) * stride;
+          lines[line] = whole ? load_chunk(address) : gather_chunk<kSize>(address, stride, count);
         }
       });
     }
   }
 
-  template <class Visit> INLINE void each_unit(Visit visit) {
-    each_share([&](uint4* lines, int pair, int chunk) { visit(Unit{pair, chunk, {lines[0], lines[1]}}); });
-  }
-};
-
-// The float32 scales of a tile's lines, on their way through registers to shared memory.
-template <class Team> class ScaleLoader {
-  float scales[ceil_div(kLines, Team::kCount)];
-
- public:
-  INLINE void fetch(const Job& job, const LineStarts& starts, int run) {
-    each_own<Team, kLines>([&](int share, int line) {
-      scales[share] = __ldg((const float*)(starts.scales[line] + run * job.strides[kScaleA + (line >= kTileM)].column));
+  template <class Visit> INLINE void each_unit(const Job& job, const Span& span, Visit visit) {
+    if (b_across(job) && span.length == kDepth)
+      each_share(true, [](uint4* words, const Unit& unit) {
+        if (unit.of_b) Across::sort_into_lines(words);
+      });
+    each_share(b_across(job), [&](uint4* lines, const Unit& unit) {
+      visit(Unit{unit.pair, unit.chunk, unit.of_b, {lines[0], lines[1]}});
     });
-  }
-
-  INLINE void stage(float* staged) const {
-    each_own<Team, kLines>([&](int share, int line) { staged[line] = scales[share]; });
   }
 };

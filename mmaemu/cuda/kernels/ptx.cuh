@@ -7,30 +7,23 @@ INLINE u8* shared_memory() {
   return bytes;
 }
 
-// Read afresh at each use, so that what is derived from it takes no registers in between.
-INLINE u32 block_index() {
+// Read afresh, so that the compiler shares nothing derived from it with other threads' code, and holds no register for
+// it.
+INLINE u32 thread_index() {
   u32 index;
-  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+  asm("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
 }
 
-// The same in all lanes, and known to the compiler as such.
-INLINE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// A value that is the same in all lanes, now known to the compiler as such.
+INLINE u32 uniform(u32 x) { return __shfl_sync(~0u, x, 0); }
+INLINE u32 warp_index() { return uniform(threadIdx.x / 32); }
 
 INLINE void barrier_wait(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 INLINE void barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
-// Groups of four warps on Hopper can trade registers. A count of 0 leaves them as they are.
-template <int kCount> INLINE void take_registers() {
-  if constexpr (kCount > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
-}
-
-template <int kCount> INLINE void give_up_registers() {
-  if constexpr (kCount > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 INLINE u64 join(u32 low, u32 high) {
@@ -41,6 +34,12 @@ INLINE u64 join(u32 low, u32 high) {
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+// A multiplication that stays where it is written.
+INLINE u32 times(u32 x, u32 y) {
+  asm volatile("mul.lo.u32 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+
 // Operands are read along K a little at a time, so each load also asks the L2 cache for its neighbours.
 INLINE uint4 load_chunk(const u8* address) {
   uint4 words;
@@ -50,28 +49,27 @@ INLINE uint4 load_chunk(const u8* address) {
   return words;
 }
 
+INLINE u32 load_word(const u8* address) {
+  u32 word;
+  asm volatile("ld.global.nc.L2::128B.u32 %0, [%1];" : "=r"(word) : "l"(address));
+  return word;
+}
+
+INLINE void prefetch(const u8* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // (x & kKeep) | kSet in one instruction, where the compiler would spend two.
 template <u32 kKeep, u32 kSet> INLINE u32 keep_and_set(u32 x) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "n"(kKeep), "n"(kSet));
   return x;
 }
 
-// x with its magnitude raised, or lowered, to a positive bound. A NaN gives the bound.
+// x with its magnitude raised to a positive bound. A NaN gives the bound.
 INLINE float at_least(float x, float bound) {
 #if __CUDA_ARCH__ >= 860
   asm("max.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
   return x;
 #else
   return copysignf(fmaxf(fabsf(x), bound), x);
-#endif
-}
-
-INLINE float at_most(float x, float bound) {
-#if __CUDA_ARCH__ >= 860
-  asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
-  return x;
-#else
-  return copysignf(fminf(fabsf(x), bound), x);
 #endif
 }
 
@@ -87,7 +85,36 @@ INLINE u16 to_half(float x) {
   return code;
 }
 
-// "Halves" are two fp16 values in a word. These widen the lower or upper two of four codes.
+// Like to_half, this gives 0x7fff for every NaN.
+INLINE u16 to_bf16(float x) {
+#if __CUDA_ARCH__ >= 800
+  u32 codes;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(codes) : "f"(x));
+  return codes;
+#else
+  return x == x ? (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16 : 0x7fff;
+#endif
+}
+
+// "Halves" are two fp16 values in a word.
+INLINE u32 halves_times(u32 halves, u32 factors) {
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(factors));
+  return halves;
+}
+
+// A word's upper 16 bits, without the integer pipe.
+INLINE u32 upper_bits_of(u32 word) {
+  asm("dp2a.lo.u32.u32 %0, %0, %1, %2;" : "+r"(word) : "r"(0x100), "r"(0));
+  return word;
+}
+
+INLINE float upper_half_of(u32 halves) {
+  float x;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; cvt.f32.f16 %0, high; }" : "=f"(x) : "r"(halves));
+  return x;
+}
+
+// These widen the lower or upper two of four codes.
 INLINE u32 halves_from_e5m2(u32 codes, bool upper) { return __byte_perm(codes, 0, upper ? 0x3424 : 0x1404); }
 
 INLINE u32 halves_from_e4m3(u32 codes, bool upper) {
@@ -100,7 +127,7 @@ INLINE u32 halves_from_e4m3(u32 codes, bool upper) {
   // Move the fields into place, let the all-ones magnitude carry into an all-ones exponent, and mend the bias.
   const u32 spread = halves_from_e5m2(codes, upper), magnitudes = spread >> 1 & 0x3f803f80;
   const u32 unbiased = (spread & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
-  asm("mul.f16x2 %0, %1, %2;" : "=r"(halves) : "r"(unbiased), "r"(0x5c005c00));
+  halves = halves_times(unbiased, 0x5c005c00);
 #endif
   return halves;
 }
@@ -152,15 +179,3 @@ INLINE uint4 load_matrices(const uint4* row) {
                : "memory");
   return words;
 }
-
-#if __CUDA_ARCH__ == 900
-INLINE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int kStillRunning = 0> INLINE void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
-}
-// Keeps the compiler from moving a register's uses across the calls above.
-INLINE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
-INLINE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
-#endif

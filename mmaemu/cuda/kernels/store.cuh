@@ -1,91 +1,86 @@
-// A tile's way in from c and out to memory. Both pass through shared memory, so that these loops need not be unrolled.
+// A tile's way in from c and out to memory. Both pass through shared memory, so that a warp reads or writes 32
+// neighbours in a row, however the method spreads its outputs and however the rows are aligned.
 #pragma once
-#include "loader.cuh"
+#include "lines.cuh"
 
 // Each thread owns kPairs pairs of neighbouring outputs in a row.
 constexpr int kPairs = kTileM * kTileN / kThreads / 2;
 
-struct Totals {
-  float2 pairs[kPairs][kThreads];
-
-  INLINE float2& operator[](int pair) { return pairs[pair][threadIdx.x]; }
-};
+// The padding keeps the rows of a tensor-core fragment clear of each other's banks.
+using Outputs = float[kTileM][kTileN + 8];
 
 template <class Method> struct TileEnds {
+  static constexpr int kWarps = kThreads / 32, kWarpsAcross = common_factor(kWarps, kTileN / 32);
+  static constexpr int kWarpsDown = kWarps / kWarpsAcross;
+  // Longer strips hide more latency, and take more code.
+  static constexpr int kStrip = kPairs >= 32 && kStagers ? 16 : smaller(2 * kPairs, 4);
+  static_assert(kTileN % 32 == 0, "a warp takes 32 columns");
+
   const Job& job;
-  Totals& totals;
+  Outputs& outputs;
   const Place place;
   const Member member;
 
-  INLINE TileEnds(const Job& job, Totals& totals) : job(job), totals(totals), place(job), member(job, place.member) {}
+  INLINE TileEnds(const Job& job, Outputs& outputs, const Place& place)
+      : job(job), outputs(outputs), place(place), member(job, place.member) {}
 
   INLINE bool has_c() const { return job.data[kC] && place.part == 0; }
+  INLINE int rows() const { return min(job.m - place.row, kTileM); }
+  INLINE int columns() const { return min(job.n - place.column, kTileN); }
 
-  INLINE float c_of(const Matrix& c, int pair, int which) const {
-    const int row = whole_line(job, place, Method::row(pair));
-    return c.value(row, whole_line(job, place, kTileM + Method::column(pair) + which), kFormatAcc);
+  // Show `visit` where in the tile each of this thread's strips starts.
+  template <int kLength, class Visit> INLINE static void each_strip(int rows, int columns, Visit visit) {
+    static_assert(kTileM % kLength == 0, "a strip must not leave the tile");
+#pragma unroll 1
+    for (int column = threadIdx.x % (32 * kWarpsAcross); column < columns; column += 32 * kWarpsAcross)
+#pragma unroll 1
+      for (int row = threadIdx.x / (32 * kWarpsAcross) * kLength; row < rows; row += kWarpsDown * kLength)
+        visit(row, column);
+  }
+
+  INLINE Strip strip_at(int row, int column) const {
+    return {place.row + row, place.column + column, column < columns() ? rows() - row : 0};
   }
 
   INLINE void load_c() {
+    constexpr int kLength = smaller(2 * kStrip, 2 * kPairs);
     const Matrix c = member[kC];
-#pragma unroll 8
-    for (int pair = 0; pair < kPairs; ++pair) totals[pair] = {c_of(c, pair, 0), c_of(c, pair, 1)};
-    if (job.run) return;
-#pragma unroll 2
-    for (int pair = 0; pair < kPairs; ++pair)
-      totals[pair] = {Method::stand_in(totals[pair].x), Method::stand_in(totals[pair].y)};
+    each_strip<kLength>(kTileM, kTileN, [&](int row, int column) {
+      float values[kLength];
+      c.read(values, strip_at(row, column), kFormatAcc);
+      EACH(down, kLength) outputs[row + down][column] = values[down];
+    });
+    Workers::sync();
+    if constexpr (!kHoldsAnyC)
+      if (!job.run) revise(kTileM, kTileN, [](float& c, int, int) { c = Method::stand_in(c); });
   }
 
-  INLINE void restore_extreme_c() {
-    const Matrix c = member[kC];
-#pragma unroll 1
-    for (int output = 0; output < 2 * kPairs; ++output) {
-      float& result = (&totals[output / 2].x)[output % 2];
-      if (Method::may_stand_in(result)) result = Method::restore(result, c_of(c, output / 2, output % 2));
-    }
+  template <class Visit> INLINE void revise(int rows, int columns, Visit visit) {
+    each_strip<1>(rows, columns, [&](int row, int column) { visit(outputs[row][column], row, column); });
+    Workers::sync();
   }
 
   // `scales` holds its lines' scales, if the job applies any at the end.
   INLINE void store(const float* scales) {
-    const bool scaled = Epilogue::scales_at_end(job);
-    const bool simple = !job.data[kBias] && !job.data[kScaleResult] && job.addend != kReduce;
-    if (job.parts > 1 || (simple && !scaled && is_fp32(job.out))) {
-      Matrix out = member[job.parts > 1 ? kPartials : kOut];
-      out.data += place.part * job.part_stride;
-      write<4>(out, 4, [](float y, int, int) { return bits_of(y == y ? y : not_a_number()); });
-    } else if (simple && is_bf16(job.out)) {  // the call that models make most
-      const float zero = job.addend == kPlusZero ? 0.f : -0.f;
-      write<4>(member[kOut], 2, [&](float y, int row, int column) {
-        if (scaled) y = apply_scales(job.scale_order, y, scales[row], scales[kTileM + column], zero);
-        return encode_result(y, kFormatBf16);
-      });
-    } else {
-      const Epilogue epilogue(member);
-      write<1>(epilogue.out, job.out.size, [&](float y, int row, int column) {
-        return epilogue.code(y, place.row + row, place.column + column, scales[row], scales[kTileM + column]);
-      });
-    }
+    if constexpr (!kHoldsAnyC)
+      if (!job.run && has_c()) restore_extreme_c();
+    const Epilogue epilogue(member);
+    Matrix out = member[job.parts > 1 ? kPartials : kOut];
+    out.data += place.part * job.part_stride;
+    each_strip<kStrip>(rows(), columns(), [&](int row, int column) {
+      const Strip strip = strip_at(row, column);
+      float y[kStrip];
+      EACH(down, kStrip) y[down] = outputs[row + down][column];
+      if (job.parts == 1) epilogue.apply(y, strip, scales + row, scales + kTileM + column);
+      out.write(y, strip, job.out, job.parts > 1);
+    });
   }
 
-  template <int kUnrolled, class Code> INLINE void write(Matrix out, int size, Code code) {
-    const int rows = job.m - place.row, columns = job.n - place.column;
-    out.data = out.at(place.row, place.column);
-    const bool in_pairs = size > 1 && (((u64)out.data | out.row_stride) & (2 * size - 1)) == 0;
-#pragma unroll kUnrolled
-    for (int pair = 0; pair < kPairs; ++pair) {
-      const int row = Method::row(pair), column = Method::column(pair);
-      if (row >= rows || column >= columns) continue;
-      const bool both = column + 1 < columns;
-      const float2 y = totals[pair];
-      const u32 first = code(y.x, row, column), second = code(y.y, row, column + both);
-      u8* address = out.data + row * out.row_stride + column * size;
-      if (both && in_pairs) {
-        if (size == 4) *(uint2*)address = {first, second};
-        else *(u32*)address = first | second << 16;
-      } else {
-        store_code(address, size, first);
-        if (both) store_code(address + size, size, second);
-      }
-    }
+  INLINE void restore_extreme_c() {
+    const Matrix c = member[kC];
+    revise(rows(), columns(), [&](float& result, int row, int column) {
+      if (!Method::may_stand_in(result)) return;
+      result = Method::restore(result, __ldg((const float*)c.at(place.row + row, place.column + column)));
+    });
   }
 };

@@ -76,14 +76,11 @@ SUPPORT_KERNEL(add_parts) {
 #pragma unroll 4
     for (int index = 1; index <= last; ++index) sum = __fadd_rn(sum, part(index));
   }
-  float a = 1, b = 1;
-  if (Epilogue::scales_at_end(job)) {
-    a = *(const float*)first_scale(member, false, element.row);
-    b = *(const float*)first_scale(member, true, element.column);
-  }
-  const Epilogue epilogue(member);
-  const u32 code = epilogue.code(sum, element.row, element.column, a, b);
-  store_code(epilogue.out.at(element.row, element.column), job.out.size, code);
+  const Strip strip = {(int)element.row, (int)element.column, 1};
+  const auto scale = [&](bool of_b, int line) { return (const float*)first_scale(member, of_b, line); };
+  float y[] = {sum};
+  Epilogue(member).apply(y, strip, scale(false, element.row), scale(true, element.column));
+  member[kOut].write(y, strip, job.out, false);
 }
 
 // With K = 0 the result is c, bit for bit.

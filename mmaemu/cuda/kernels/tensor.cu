@@ -8,7 +8,7 @@
 
 constexpr int kCopyBits = __CUDA_ARCH__ >= 900 ? 2 : 1;
 
-struct Tensor : Anchored<kCopyBits> {
+struct Tensor : Anchored<Copies<kCopyBits>::kScaleBits> {
   struct Panel {
     Powers powers;
     Entries<4, 4> values;
@@ -16,7 +16,10 @@ struct Tensor : Anchored<kCopyBits> {
 
   INLINE static void stage(Panel& panel, const Unit& unit, const Origin&) {
     stage_powers(panel.powers, unit, [&](bool of_b, int word, const u32(&halves)[2][2]) {
-      panel.values.at(unit.chunk, word, unit.pair) = fragment(of_b, halves[0], halves[1]);
+      u32 values[2][2];
+      EACH(line, 2)
+        EACH(half, 2) values[line][half] = Copies<kCopyBits>::scaled(halves[line][half], of_b);
+      panel.values.at(unit.chunk, word, unit.pair) = fragment(of_b, values[0], values[1]);
     });
   }
 

@@ -19,8 +19,10 @@ template <int kEntries> struct LineEntries {
   }
 };
 
-struct TensorWgmma : Anchored<2> {
+struct TensorWgmma : Anchored<Copies<2>::kScaleBits> {
   static constexpr int kOutputs = 2 * kPairs, kSums = kHasE5M2 ? kChunksPerBlock : 1;
+  static constexpr bool kKeepsAnchors = (2 + kSums) * kOutputs <= 192;  // if there are registers for them
+  static constexpr bool kRunsOn = true;
 
   // An entry holds four values twice. An instruction reads it as both halves of its K, which makes four copies.
   using Values = LineEntries<4>;
@@ -31,13 +33,14 @@ struct TensorWgmma : Anchored<2> {
   };
 
   INLINE static void stage(Panel& panel, const Unit& unit, const Origin&) {
-    on_side(unit, [&](bool, Format format) {
+    on_side(unit, [&](bool of_b, Format format) {
       EACH(line, 2)
         EACH(entry, 2) {
           u32 halves[4], powers[4];
           EACH(at, 4) {
             halves[at] = widen(word_of(unit.codes[line], 2 * entry + at / 2), at % 2, format);
             powers[at] = powers_of(halves[at], format);
+            halves[at] = Copies<2>::scaled(halves[at], of_b);
           }
           panel.powers.at(unit.chunk, entry, unit.pair, line) = {powers[0], powers[1], powers[2], powers[3]};
           EACH(word, 2) {
@@ -48,75 +51,70 @@ struct TensorWgmma : Anchored<2> {
     });
   }
 
-  INLINE static void after_staging() { publish_to_wgmma(); }
-
-  // A block's products are issued in one batch with the next block's powers, whose tops are then worked out while the
-  // products still run.
+  // A block's products are issued in one batch with the next block's powers. Each batch is straight code from its
+  // first instruction to its wait: across a branch, the compiler would add waits of its own.
   const Turns turns;
   u32 waiting;  // where the values lie whose anchors are set, or 0
   float anchors[kOutputs];
+  // Where one instruction makes a sum whose upper half alone is used, the compiler would split it before the wait, and
+  // then wait for every instruction by itself. It does not if it thinks that the instruction may read the sum.
+  static constexpr bool kReadsUpperHalves = !kHasE5M2 && kChunksPerBlock == 1;
+  const bool never = warp_index() > 32;
 
-  INLINE void begin_chain() {
-    waiting = 0;
-    EACH(output, kOutputs) anchors[output] = 0;
-  }
+  INLINE void begin_chain() { waiting = 0; }
 
   INLINE void multiply(Panel& panel, int length) {
     const u32 values = units_of(&panel), powers = values + sizeof(Values) / 16;
     each_block(length, [&](int chunk) {
       float sums[kSums][kOutputs];
-      begin_batch();
-      EACH(at, kChunksPerBlock) {
-        const u64 a = Powers::operand(powers + 64 * turns.group, chunk + at, 0, kLines);
-        const u64 b = Powers::operand(powers + kTileM, chunk + at, 0, kLines);
-        if (at < kSums) start_bf16(sums[at % kSums], a, b);
-        else add_bf16(sums[0], a, b);
+      const auto issue_powers = [&] {
+        EACH(at, kChunksPerBlock) {
+          const u64 a = Powers::operand(powers + 64 * turns.group, chunk + at, 0, kLines);
+          const u64 b = Powers::operand(powers + kTileM, chunk + at, 0, kLines);
+          add_bf16(sums[at % kSums], a, b, at >= kSums || (kReadsUpperHalves && never));
+        }
+      };
+      if (chunk || waiting) {
+        batch([&] { issue_products(), issue_powers(); });
+        end_block();
+      } else {
+        batch(issue_powers);
       }
-      wgmma_commit();
-      issue_products();
-      wgmma_commit();
-      turns.pass();
-      wgmma_wait<1>();
       pin_all(sums[0], kSums * kOutputs);
-      float tops[kOutputs];
-      EACH(output, kOutputs) tops[output] = block_top(sums[0][output], sums[kSums - 1][output]);
-      pin_all(tops, kOutputs);
-      end_batch();
       EACH(output, kOutputs) {
-        anchors[output] = anchor_for(outputs()[output], tops[output]);
-        outputs()[output] = __fmaf_rz(anchors[output], kLift, outputs()[output]);
+        float& c = outputs()[output];
+        const float top = block_top(sums[0][output], sums[kSums - 1][output]);
+        if (kKeepsAnchors) c = __fmaf_rz(anchors[output] = anchor_for(c, top), kLift, c);
+        else c = __fmaf_rz(binade_of(at_least(c, top)), 1.5f / kAnchorFactor * kLift, c);  // an Inf may stay one
       }
       waiting = values + chunk * Values::kChunkStride;
     });
   }
 
   INLINE void end_chain() {
-    begin_batch();
-    issue_products();
-    wgmma_commit();
-    turns.pass();
-    end_batch();
+    batch([&] { issue_products(); });
+    end_block();
   }
 
-  INLINE void begin_batch() {
+  INLINE void end_block() { kKeepsAnchors ? drop_anchors(anchors) : read_back_anchors(); }
+
+  template <class Issue> INLINE void batch(Issue issue) {
     pin_all(outputs(), kOutputs);
     turns.take();
     wgmma_begin();
+    issue();
+    wgmma_commit();
+    turns.pass();
+    wgmma_wait();
+    pin_all(outputs(), kOutputs);
   }
 
   INLINE void issue_products() {
-    if (waiting)
-      EACH(at, kChunksPerBlock)
-        EACH(entry, 4) {
-          const u64 a = Values::operand(waiting + 64 * turns.group, at, entry, 0);
-          add_fp16(outputs(), a, Values::operand(waiting + kTileM, at, entry, 0));
-        }
-  }
-
-  INLINE void end_batch() {
-    wgmma_wait();
-    pin_all(outputs(), kOutputs);
-    drop_anchors(anchors);
+    EACH(at, kChunksPerBlock)
+      EACH(entry, 4) {
+        const u64 a = Values::operand(waiting + 64 * turns.group, at, entry, 0);
+        add_fp16(outputs(), a, Values::operand(waiting + kTileM, at, entry, 0));
+      }
   }
 };
 

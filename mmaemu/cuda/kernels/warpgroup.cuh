@@ -2,6 +2,15 @@
 #pragma once
 #include "instruction.cuh"
 
+INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int kStillRunning = 0> INLINE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
+}
+// Keeps the compiler from moving a register's uses across the calls above.
+INLINE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+INLINE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+
 enum Swizzle : u32 { kNoSwizzle = 0, kSwizzle128 = 1 };
 
 // An address in shared memory, in units of 16 bytes.

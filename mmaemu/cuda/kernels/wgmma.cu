@@ -1,14 +1,15 @@
 // `native` through Hopper's wgmma. Each group of four warps owns 64 x kShareN outputs, and its instructions run on
 // while the next span is handed over.
+#include "copier.cuh"
 #include "native.cuh"
 #include "warpgroup.cuh"
 
-static_assert(kShareM == 16 && kBuffers >= 3, "one panel is staged while instructions may still read the last two");
+static_assert(kShareM == 16 && kStagers && kBuffers >= 3, "a panel is filled while instructions may read the last two");
 static_assert(kHeaderBytes % 1024 == 0 && kPanelBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
 
 struct Wgmma : Native {
-  INLINE static int group_row() { return threadIdx.x / 128 / (kTileN / kShareN) * 64; }
-  INLINE static int group_column() { return threadIdx.x / 128 % (kTileN / kShareN) * kShareN; }
+  INLINE static int group_row(int group = threadIdx.x / 128) { return group / (kTileN / kShareN) * 64; }
+  INLINE static int group_column(int group = threadIdx.x / 128) { return group % (kTileN / kShareN) * kShareN; }
   INLINE static int row(int pair) {
     return group_row() + threadIdx.x % 128 / 32 * 16 + pair % 2 * 8 + threadIdx.x % 32 / 4;
   }
@@ -16,29 +17,35 @@ struct Wgmma : Native {
 
   INLINE static u64 operand(u32 units, int at) { return descriptor(units + 2 * at, 1, 64, kSwizzle128); }
 
+  template <class> using Feed = Copier<Panel, kPerInstruction>;
+  static constexpr bool kRunsOn = true, kClearsItself = true;
+  const int group = warp_index() / 4;
+  bool adds = true;  // or else the next instruction starts from +0
+
   INLINE void multiply(Panel& panel, int length) {
-    const u32 a = units_of(&panel) + 8 * group_row(), b = units_of(&panel) + 8 * (kTileM + group_column());
+    const u32 a = units_of(&panel) + 8 * group_row(group), b = units_of(&panel) + 8 * (kTileM + group_column(group));
     if (length > kDepth - kPerInstruction) {
       wgmma_begin();
-      EACH(at, kInstructionsPerSpan) instruction(acc, operand(a, at), operand(b, at));
+      EACH(at, kInstructionsPerSpan) instruction(acc, operand(a, at), operand(b, at), adds || at);
       wgmma_commit();
     } else {
 #pragma unroll 1
       for (int at = 0; at * kPerInstruction < length; ++at) {
         wgmma_begin();
-        instruction(acc, operand(a, at), operand(b, at));
+        instruction(acc, operand(a, at), operand(b, at), adds || at);
         wgmma_commit();
       }
     }
+    adds = true;
     wgmma_wait<1>();
   }
 
   INLINE void begin_chain() { pin_all(acc, kPairs * kWordsPerPair); }
-  INLINE static void after_staging() { publish_to_wgmma(); }
 
-  INLINE void end_chain() {
+  INLINE void settle() {
     wgmma_wait();
     pin_all(acc, kPairs * kWordsPerPair);
+    adds = false;
   }
 };
 

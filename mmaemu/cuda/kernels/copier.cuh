@@ -1,0 +1,85 @@
+// A Feed for panels that hold the codes as they are stored. Its copies go straight to shared memory and run on by
+// themselves, so that every free panel can be on its way at once.
+#pragma once
+#include "lines.cuh"
+
+// A line of a panel holds each chunk of codes, followed by kSpread - 1 chunks of zeros. The method reads
+// kPerRead values of K at a time, and no further than it must.
+template <class Panel, int kPerRead> class Copier {
+  static constexpr int kLinesAtOnce = Stagers::kCount / kChunks;
+  static_assert(kTileM % kLinesAtOnce == 0 && kTileN % kLinesAtOnce == 0 && kLinesAtOnce % 8 == 0,
+                "a round of copies takes one operand, and keeps a thread's place in the swizzle");
+
+  // This thread's chunk in its first line of one operand, and how many lines exist from there on.
+  struct Side {
+    const u8* first;
+    i64 step;
+    int lines;
+  };
+
+  const Job& job;
+  const LineStarts& starts;
+  const int first_line = Stagers::index() / kChunks, chunk = Stagers::index() % kChunks;
+  Side sides[2];
+
+  // Lines past the edge keep whatever the panel held; nothing stores their results.
+  template <int kCount> INLINE static void copy_side(uint4* to, const Side& side, u32 k) {
+    const u8* from = side.first + k * kSize;
+    const auto copy = [&] {
+      copy_chunk<(kSpread > 1)>(to, from), to += kLinesAtOnce * kChunks * kSpread, from += side.step;
+    };
+    if (side.lines > kCount - kLinesAtOnce) {
+      EACH(round, kCount / kLinesAtOnce) copy();
+    } else {
+#pragma unroll 1
+      for (int line = 0; line < side.lines; line += kLinesAtOnce) copy();
+    }
+  }
+
+  // A span that needs padding, or operands that cannot be read in chunks.
+  INLINE void copy_with_care(Panel& panel, const Span& span) const {
+    const int k = span.k + chunk * kPerChunk, count = max(min(span.length - chunk * kPerChunk, kPerChunk), 0);
+#pragma unroll 1
+    for (int line = first_line; line < kLines; line += kLinesAtOnce) {
+      const i64 stride = job.strides[kA + (line >= kTileM)].column;
+      const u8* from = starts.codes[line] + k * stride;
+      if (job.whole_chunks) copy_part_of_chunk(&panel.at(line, kSpread * chunk), from, count * kSize);
+      else panel.at(line, kSpread * chunk) = gather_chunk<kSize>(from, stride, count);
+    }
+    publish_to_wgmma();
+  }
+
+ public:
+  INLINE Copier(const Job& job, const LineStarts& starts, const Span&) : job(job), starts(starts) {}
+
+  INLINE void prepare(const Place& place, Panel* panels) {
+    EACH(of_b, 2) {
+      const int lines = of_b ? job.n - place.column : job.m - place.row;
+      const u8* first = starts.codes[of_b * kTileM + first_line] + chunk * 16;
+      sides[of_b] = {first, kLinesAtOnce * job.strides[kA + of_b].row, lines - first_line};
+    }
+    if constexpr (kSpread == 2) {
+#pragma unroll 4
+      for (int line = first_line; line < kBuffers * kLines; line += kLinesAtOnce)
+        panels[line / kLines].at(line % kLines, 2 * chunk + 1) = {};
+      publish_to_wgmma();
+    }
+  }
+
+  INLINE void fill(Panel& panel, float* run_scales, const Move& move, Signal* full) const {
+    if (!job.whole_chunks || move.now.length % kPerRead) {
+      copy_with_care(panel, move.now);
+    } else if (chunk * kPerChunk < move.now.length) {
+      copy_side<kTileM>(&panel.at(first_line, kSpread * chunk), sides[0], move.now.k);
+      copy_side<kTileN>(&panel.at(kTileM + first_line, kSpread * chunk), sides[1], move.now.k);
+    }
+    if (move.ends_chain && job.per_run) {
+      const int run = move.now.k / job.run;
+      each_own<Stagers, kLines>([&](int, int line) { copy_word(run_scales + line, starts.scale(job, line, run)); });
+    }
+    full->hold_for_copies();
+    full->arrive();
+  }
+
+  INLINE static void drain() { wait_for_copies(); }
+};

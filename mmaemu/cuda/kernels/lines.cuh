@@ -1,0 +1,46 @@
+// Where a tile's lines and their scales lie. A line is a row of a or a column of b, and is read in 16-byte chunks of K.
+#pragma once
+#include "epilogue.cuh"
+#include "teams.cuh"
+#include "walk.cuh"
+
+constexpr int kSize = kFormatA.size, kPerChunk = 16 / kSize, kChunks = ceil_div(kDepth, kPerChunk);
+constexpr int kLines = kTileM + kTileN;
+static_assert(kFormatB.size == kSize && kTileM % 2 == 0 && kTileN % 2 == 0, "units hold two lines of equal codes");
+
+// The index in the whole operand of a tile's line. Lines past the edge repeat the last; nothing stores their results.
+INLINE int whole_line(const Job& job, const Place& place, int line) {
+  return line < kTileM ? min(place.row + line, job.m - 1) : min(place.column + line - kTileM, job.n - 1);
+}
+
+// Where each line's data starts. It lies in shared memory, which leaves the registers to the arithmetic.
+struct __align__(16) LineStarts {
+  const u8 *codes[kLines], *scales[kLines], *block_scales[kScaleBlock ? kLines : 2];
+
+  INLINE void fill(const Member& member, const Place& place) {
+    each_own<Workers, kLines>([&](int, int line) {
+      const int index = whole_line(member.job, place, line), of_b = line >= kTileM;
+      codes[line] = member[kA + of_b].at(index, 0);
+      scales[line] = first_scale(member, of_b, index);
+      if (kScaleBlock) block_scales[line] = member[kBlockA + of_b].at(index, 0);
+    });
+  }
+
+  INLINE const float* scale(const Job& job, int line, int run) const {
+    return (const float*)(scales[line] + run * job.strides[kScaleA + (line >= kTileM)].column);
+  }
+};
+
+// The float32 scales of a tile's lines, on their way through registers to shared memory.
+template <class Team> class ScaleLoader {
+  float scales[ceil_div(kLines, Team::kCount)];
+
+ public:
+  INLINE void fetch(const Job& job, const LineStarts& starts, int run) {
+    each_own<Team, kLines>([&](int share, int line) { scales[share] = __ldg(starts.scale(job, line, run)); });
+  }
+
+  INLINE void stage(float* staged) const {
+    each_own<Team, kLines>([&](int share, int line) { staged[line] = scales[share]; });
+  }
+};
