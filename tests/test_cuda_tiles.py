@@ -63,6 +63,7 @@ def ragged_cases(each, m, n):
         yield scaled(each, m, n, Scaling("together", per_run=True, rows=128), promoted, FP32)
         yield scaled(each, m, n, Scaling("a_first", per_run=True), promoted, FP16, extras=True)
         yield scaled(each, m, n, Scaling("b_first", per_run=True), promoted, FP32)
+        yield scaled(each, m, n, Scaling(per_run=True), Order.dealt(640, 64, split_k=3, run=128), FP32)
         yield scaled(each, m, n, Scaling("b_first", addend="-0"), chain, BF16)
         yield scaled(each, m, n, Scaling("a_first", addend="bias"), chain, E4M3, extras=True)
 
@@ -94,14 +95,15 @@ def test_generators(family, spec):
         check(kernel, (case(each, name, 37, k, 41) for name in generators.NAMES for k in (32, 272)))
 
 
-@pytest.mark.parametrize("family", ["native", "tensor", "plain"])
+@pytest.mark.parametrize("family", ["native", "tensor", "fma", "plain"])
 @pytest.mark.parametrize("has_c", [False, True])
 def test_the_parts_of_a_large_output_are_added_within_the_kernel(monkeypatch, family, has_c):
     monkeypatch.setattr(call, "_FILLS_A_MULTIPROCESSOR", 0)
     each = instruction("ada", "e4m3")
     cases = [case(each, name, 19, 400, 21, order=Order.contiguous(400, 128, split_k=3)) for name in generators.NAMES]
     for kernel in kernels_of(family, each):
-        check(kernel, [(plan, operands if has_c else operands._replace(c=None)) for plan, operands in cases])
+        if kernel.shared_bytes(promotes=True) <= device_info().shared_memory:
+            check(kernel, [(plan, operands if has_c else operands._replace(c=None)) for plan, operands in cases])
 
 
 @pytest.mark.parametrize("arch", [750, 800])

@@ -63,7 +63,7 @@ class Kernel:
 
     @property
     def holds_any_c(self) -> bool:
-        """The anchored methods swap an extreme c for a stand-in, which only the end of the walk can undo."""
+        """The anchored methods swap an extreme c for a stand-in, and restore it in shared memory."""
         return self.method in ("plain", "mma_sync", "wgmma")
 
     @property

@@ -21,6 +21,7 @@ template <class Panel, int kPerRead> class Copier {
   const LineStarts& starts;
   const int first_line = Stagers::index() / kChunks, chunk = Stagers::index() % kChunks;
   Side sides[2];
+  int run;  // which scales the present chain has
 
   // Lines past the edge keep whatever the panel held; nothing stores their results.
   template <int kCount> INLINE static void copy_side(uint4* to, const Side& side, u32 k) {
@@ -49,8 +50,16 @@ template <class Panel, int kPerRead> class Copier {
     publish_to_wgmma();
   }
 
+  INLINE void copy_scales(float* staged) const {
+    const int lines = one_scale_for_all_columns(job) ? kTileM + 1 : kLines;
+    each_own<Stagers, kLines>([&](int, int line) {
+      if (line < lines) copy_word(staged + line, starts.scale(job, line, run));
+    });
+  }
+
  public:
-  INLINE Copier(const Job& job, const LineStarts& starts, const Span&) : job(job), starts(starts) {}
+  INLINE Copier(const Job& job, const LineStarts& starts, const Span& first)
+      : job(job), starts(starts), run(job.per_run ? first.k / job.run : 0) {}
 
   INLINE void prepare(const Place& place, Panel* panels) {
     EACH(of_b, 2) {
@@ -66,7 +75,7 @@ template <class Panel, int kPerRead> class Copier {
     }
   }
 
-  INLINE void fill(Panel& panel, float* run_scales, const Move& move, Signal* full) const {
+  INLINE void fill(Panel& panel, float* run_scales, const Move& move, Signal* full) {
     if (!job.whole_chunks || move.now.length % kPerRead) {
       copy_with_care(panel, move.now);
     } else if (chunk * kPerChunk < move.now.length) {
@@ -74,8 +83,8 @@ template <class Panel, int kPerRead> class Copier {
       copy_side<kTileN>(&panel.at(kTileM + first_line, kSpread * chunk), sides[1], move.now.k);
     }
     if (move.ends_chain && job.per_run) {
-      const int run = move.now.k / job.run;
-      each_own<Stagers, kLines>([&](int, int line) { copy_word(run_scales + line, starts.scale(job, line, run)); });
+      copy_scales(run_scales);
+      run = move.next.k == (run + 1) * job.run ? run + 1 : move.next.k / job.run;  // the division is slow
     }
     full->hold_for_copies();
     full->arrive();

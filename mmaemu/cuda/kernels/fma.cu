@@ -60,7 +60,8 @@ struct Fma : Anchored<0> {
         const int pair = (i * kTilesAcross + j) * 4 + output % 4;
         const int count = negative_products(signs[row(pair)], signs[kTileM + column(pair) + output / 4]);
         // Read as a float, the count is in units of 2^-149. The last FMA rounds away the error of 1 / 1.5.
-        const float lifted = anchor * kLift, share = as_float(count) * (0x1p126f / 1.5f);
+        // Only the anchor of Inf overflows when lifted, and toward zero it stays finite.
+        const float lifted = __fmul_rz(anchor, kLift), share = as_float(count) * (0x1p126f / 1.5f);
         acc[i][j][output] = __fmaf_rn(fabsf(lifted), share, __fadd_rz(lifted, acc[i][j][output]));
       });
 #pragma unroll 1

@@ -33,6 +33,7 @@ template <class Method> struct Gemm {
   const Job& job;
   Method method;
   float2 held_totals[kHoldTotals ? kPairs : 1];
+  bool restores_c;  // after the first run
 
   // Shared memory holds the header, the panels, and the totals unless registers do. The outputs are there only before
   // and after the panels are used, and lie over them and the totals.
@@ -55,7 +56,8 @@ template <class Method> struct Gemm {
       EACH(pair, kPairs) c[pair] = output(pair);
     }
     barrier_wait(0, kThreads + kStagers);
-    const bool into_chain = !job.run || job.c_starts_chain;
+    const bool into_chain = ends.c_starts_chain();
+    restores_c = ends.has_c() && job.c_starts_chain;
     if (job.run)
       EACH(pair, kPairs) total(pair) = into_chain ? float2{} : c[pair];
     EACH(pair, kPairs) method.set(pair, into_chain ? c[pair] : float2{});
@@ -127,13 +129,24 @@ template <class Method> struct Gemm {
     // Each case is compiled on its own, with no choice left inside.
     if (!job.per_run) {
       each_total([](float run, int, int, float sum) { return __fadd_rn(sum, run); });
-    } else if (job.scale_order == kTogether && (1 << job.scale_column_shift) % kTileN == 0) {
+    } else if (one_scale_for_all_columns(job)) {
       float both[kPairs];
       EACH(pair, kPairs) both[pair] = __fmul_rn(scales[Method::row(pair)], scales[kTileM]);
       each_total([&](float run, int pair, int, float sum) { return __fmaf_rn(run, both[pair], sum); });
     } else if (job.scale_order == kTogether) scaled(kTogether);
     else if (job.scale_order == kAFirst) scaled(kAFirst);
     else scaled(kBFirst);
+    if constexpr (!kHoldsAnyC && !kHoldTotals)
+      if (restores_c) restore_c_in_totals();
+  }
+
+  INLINE void restore_c_in_totals() {
+    const TileEnds<Method> ends(job, outputs(), header().place);
+#pragma unroll 1
+    for (int output = 0; output < 2 * kPairs; ++output)
+      ends.restore((&total(output / 2).x)[output % 2], Method::row(output / 2),
+                   Method::column(output / 2) + output % 2);
+    restores_c = false;
   }
 
   INLINE void finish() {

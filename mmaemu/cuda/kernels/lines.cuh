@@ -31,6 +31,11 @@ struct __align__(16) LineStarts {
   }
 };
 
+// The usual case of scales for each run, in which only the first column's is read.
+INLINE bool one_scale_for_all_columns(const Job& job) {
+  return job.scale_order == kTogether && (1 << job.scale_column_shift) % kTileN == 0;
+}
+
 // The float32 scales of a tile's lines, on their way through registers to shared memory.
 template <class Team> class ScaleLoader {
   float scales[ceil_div(kLines, Team::kCount)];

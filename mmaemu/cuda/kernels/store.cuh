@@ -25,6 +25,7 @@ template <class Method> struct TileEnds {
       : job(job), outputs(outputs), place(place), member(job, place.member) {}
 
   INLINE bool has_c() const { return job.data[kC] && place.part == 0; }
+  INLINE bool c_starts_chain() const { return !job.run || job.c_starts_chain; }
   INLINE int rows() const { return min(job.m - place.row, kTileM); }
   INLINE int columns() const { return min(job.n - place.column, kTileN); }
 
@@ -52,7 +53,7 @@ template <class Method> struct TileEnds {
     });
     Workers::sync();
     if constexpr (!kHoldsAnyC)
-      if (!job.run) revise(kTileM, kTileN, [](float& c, int, int) { c = Method::stand_in(c); });
+      if (c_starts_chain()) revise(kTileM, kTileN, [](float& c, int, int) { c = Method::stand_in(c); });
   }
 
   template <class Visit> INLINE void revise(int rows, int columns, Visit visit) {
@@ -63,7 +64,8 @@ template <class Method> struct TileEnds {
   // `scales` holds its lines' scales, if the job applies any at the end.
   INLINE void store(const float* scales) {
     if constexpr (!kHoldsAnyC)
-      if (!job.run && has_c()) restore_extreme_c();
+      if (!job.run && has_c())
+        revise(rows(), columns(), [&](float& y, int row, int column) { restore(y, row, column); });
     const Epilogue epilogue(member);
     Matrix out = member[job.parts > 1 ? kPartials : kOut];
     out.data += place.part * job.part_stride;
@@ -76,11 +78,8 @@ template <class Method> struct TileEnds {
     });
   }
 
-  INLINE void restore_extreme_c() {
-    const Matrix c = member[kC];
-    revise(rows(), columns(), [&](float& result, int row, int column) {
-      if (!Method::may_stand_in(result)) return;
-      result = Method::restore(result, __ldg((const float*)c.at(place.row + row, place.column + column)));
-    });
+  INLINE void restore(float& result, int row, int column) const {
+    if (Method::may_stand_in(result) && row < rows() && column < columns())
+      result = Method::restore(result, __ldg((const float*)member[kC].at(place.row + row, place.column + column)));
   }
 };
