@@ -269,6 +269,8 @@ def test_compiled_graphs_hold_our_operator(spelling):
 def test_one_compiled_function_follows_the_blocks_around_it(device, mode, spelling):
     arrays, compiled = operands(device), torch.compile(SPELLINGS[spelling], fullgraph=True, mode=mode)
     has_native = device == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
+    with mmaemu.emulate("ada"):  # until a block has been entered, torch 2.11 cannot compile its functional scaled_mm
+        pass
 
     def check(want):
         for _ in range(3):  # "reduce-overhead" warms up, records and then replays
