@@ -42,8 +42,9 @@ _TILES = {
     ),
     "wgmma": (
         Tile(128, 256, 0, (16, 256), buffers=4, stagers=128, registers=(216, 72), rate=540),
+        Tile(192, 128, 0, (16, 128), buffers=5, hold_totals=True, stagers=128, registers=(152, 56), rate=490),
         Tile(128, 128, 0, (16, 128), buffers=6, hold_totals=True, stagers=128, registers=(216, 72), rate=475),
-        Tile(64, 64, 0, (16, 64), 4, resident=3, hold_totals=True, stagers=128, across=True, rate=295, crowd=1.5),
+        Tile(64, 64, 0, (16, 64), 4, resident=2, hold_totals=True, stagers=256, across=True, rate=295, crowd=1.2),
     ),
 }
 _HAVE_ROOM_FOR_TWO_FMA_TILES = (80, 90, 100)
@@ -80,10 +81,10 @@ def native_ladder(arithmetic: Arithmetic, instruction: str, spread: int = 1) -> 
 
 
 def _tensor_wgmma_ladder(arithmetic: Arithmetic) -> list[Kernel]:
-    widest, *others = _TILES["tensor_wgmma"]
+    widest, middle, smallest = _TILES["tensor_wgmma"]
     if E5M2 in (arithmetic.a, arithmetic.b) and arithmetic.step.block == 32:  # two sums of powers for each output
-        widest = replace(widest, registers=(224, 32))
-    return [Kernel("tensor_wgmma", arithmetic, tile) for tile in (widest, *others)]
+        widest, smallest = replace(widest, registers=(224, 32)), replace(smallest, hold_totals=False)
+    return [Kernel("tensor_wgmma", arithmetic, tile) for tile in (widest, middle, smallest)]
 
 
 def _can_anchor(arithmetic: Arithmetic) -> bool:

@@ -41,7 +41,7 @@ class Signal {
   INLINE void hold_for_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
-  // Only a round's parity counts, and the round before the first is over from the start.
+  // Only a round's parity counts.
   INLINE void wait(u32 round) {
     asm volatile(
         "{ .reg .pred over; again: mbarrier.try_wait.parity.shared.b64 over, [%0], %1; @!over bra again; }" ::"r"(

@@ -56,6 +56,7 @@ template <class Method> struct Gemm {
       EACH(pair, kPairs) c[pair] = output(pair);
     }
     barrier_wait(0, kThreads + kStagers);
+    if (kStagers) header().signals.free_all();
     const bool into_chain = ends.c_starts_chain();
     restores_c = ends.has_c() && job.c_starts_chain;
     if (job.run)

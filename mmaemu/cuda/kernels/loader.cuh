@@ -22,20 +22,22 @@ class Loader {
   static_assert(!kReadsAcross || (kSize == 1 && kUnits % 32 == 0 && kUnitsOfA % 32 == 0), "whole warps trade bytes");
   uint4 codes[kShare][2];
 
-  // Neighbouring lanes take neighbouring bytes, whichever way those run.
-  template <class Visit> INLINE void each_share(bool b_across, Visit visit) {
+  // Neighbouring lanes take neighbouring bytes, whichever way those run. The tiles for few rows skip the rows that a
+  // lacks: those keep whatever the panel held, and nothing stores their results.
+  template <class Visit> INLINE void each_share(const Job& job, bool b_across, Visit visit) {
     each_own<Stagers, kUnits>([&](int share, u32 unit) {
       const u32 in_b = unit - kUnitsOfA;
       const bool of_b = unit >= kUnitsOfA, across = of_b && b_across;
       const int pair = across ? kTileM / 2 + in_b % (kTileN / 2) : unit / kChunks;
-      visit(codes[share], Unit{pair, int(across ? in_b / (kTileN / 2) : unit % kChunks), of_b});
+      if (!kReadsAcross || of_b || 2 * pair < job.m)
+        visit(codes[share], Unit{pair, int(across ? in_b / (kTileN / 2) : unit % kChunks), of_b});
     });
   }
 
   INLINE static bool b_across(const Job& job) { return kReadsAcross && job.b_across; }
 
   INLINE void fetch_whole(const Job& job, const LineStarts& starts, int first, bool b_across) {
-    each_share(b_across, [&](uint4* lines, const Unit& unit) {
+    each_share(job, b_across, [&](uint4* lines, const Unit& unit) {
       const u8* const* from = starts.codes + 2 * unit.pair;
       const int k = first + unit.chunk * kPerChunk;
       if (b_across && unit.of_b) Across::fetch(lines, from[0], job.strides[kB].column, k);
@@ -44,14 +46,14 @@ class Loader {
     });
     if (b_across)  // each value of K lies in a row of its own, so no load has asked for those to come
       each_own<Stagers, kDepth>([&](int, int ahead) {
-        const u32 k = min(first + 3 * kDepth + ahead, job.k - 1);
+        const u32 k = min(first + 2 * kDepth + ahead, job.k - 1);
         prefetch(starts.codes[kTileM] + k * job.strides[kB].column);
       });
   }
 
  public:
   // Threads that only stage have nothing to hide a fetch behind but staging. That takes registers for two spans.
-  static constexpr bool kFetchesFirst = kStagerRegisters >= 48 && kShare == 1;
+  static constexpr bool kFetchesFirst = kStagers && kShare == 1 && (!kStagerRegisters || kStagerRegisters >= 48);
 
   // Move the codes to registers of their own. Left to itself, the compiler would rather move the next span's, and
   // wait for them to do so.
@@ -68,7 +70,7 @@ class Loader {
     if (job.whole_chunks && span.length == kDepth) {
       b_across(job) ? fetch_whole(job, starts, span.k, true) : fetch_whole(job, starts, span.k, false);
     } else if (span.length) {
-      each_share(b_across(job), [&](uint4* lines, const Unit& unit) {
+      each_share(job, b_across(job), [&](uint4* lines, const Unit& unit) {
         const i64 stride = job.strides[kA + unit.of_b].column;
         const int count = span.length - unit.chunk * kPerChunk;
         const bool whole = job.whole_chunks && count >= kPerChunk && !(unit.of_b && b_across(job));
@@ -82,10 +84,10 @@ class Loader {
 
   template <class Visit> INLINE void each_unit(const Job& job, const Span& span, Visit visit) {
     if (b_across(job) && span.length == kDepth)
-      each_share(true, [](uint4* words, const Unit& unit) {
+      each_share(job, true, [](uint4* words, const Unit& unit) {
         if (unit.of_b) Across::sort_into_lines(words);
       });
-    each_share(b_across(job), [&](uint4* lines, const Unit& unit) {
+    each_share(job, b_across(job), [&](uint4* lines, const Unit& unit) {
       visit(Unit{unit.pair, unit.chunk, unit.of_b, {lines[0], lines[1]}});
     });
   }

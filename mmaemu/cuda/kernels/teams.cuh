@@ -51,9 +51,13 @@ struct Signals {
   Signal full[kBuffers], free[kBuffers];
 
   INLINE void prepare() {
-    if (threadIdx.x >= kBuffers) return;
-    full[threadIdx.x].expect(kStagers);
-    free[threadIdx.x].expect(kThreads);
+    if (threadIdx.x == 0)
+      EACH(buffer, kBuffers) full[buffer].expect(kStagers), free[buffer].expect(kThreads);
+  }
+
+  // A wait for the round before the first would pass as well, but racecheck loses track of it.
+  INLINE void free_all() {
+    EACH(buffer, kBuffers) free[buffer].arrive();
   }
 };
 
@@ -68,7 +72,7 @@ class Handoff {
 
   INLINE explicit Handoff(Signals& signals) : signals(signals) {}
   INLINE Signal& full() const { return signals.full[buffer]; }
-  INLINE void wait_until_free() const { signals.free[buffer].wait(round ^ 1); }
+  INLINE void wait_until_free() const { signals.free[buffer].wait(round); }
   INLINE void wait_until_full() const { full().wait(round); }
 
   INLINE void release_previous() const {
