@@ -111,8 +111,8 @@ def options() -> Entries:
     for changes in [*OPTIONS, *others]:
         for kernel in ("ht", "vt", "v4", "native"):
             yield _like_plain_case(replace(SEVEN_B, **changes), SEVEN_B, kernel, 0.7)
-    decode = replace(SEVEN_B, m=1)
-    for kernel in ("ht", "vt", "native"):
+    for preset, kernel in [("hopper", "ht"), ("ada", "vt"), ("hopper", "native"), ("ada", "native")]:
+        decode = replace(SEVEN_B, m=1, preset=preset)
         yield _like_plain_case(replace(decode, row_major_b=True), decode, kernel, 0.7)
     yield Run(Problem(64, 128, 64, "ada", batch=4096), "auto"), []
 

@@ -61,13 +61,14 @@ template <class Panel, int kPerRead> class Copier {
   INLINE Copier(const Job& job, const LineStarts& starts, const Span& first)
       : job(job), starts(starts), run(job.per_run ? first.k / job.run : 0) {}
 
-  INLINE void prepare(const Place& place, Panel* panels) {
+  INLINE void prepare(const Place& place, Panel* panels, const Handoff& handoff) {
     EACH(of_b, 2) {
       const int lines = of_b ? job.n - place.column : job.m - place.row;
       const u8* first = starts.codes[of_b * kTileM + first_line] + chunk * 16;
       sides[of_b] = {first, kLinesAtOnce * job.strides[kA + of_b].row, lines - first_line};
     }
     if constexpr (kSpread == 2) {
+      handoff.wait_until_free();  // at the start, all panels come free together
 #pragma unroll 4
       for (int line = first_line; line < kBuffers * kLines; line += kLinesAtOnce)
         panels[line / kLines].at(line % kLines, 2 * chunk + 1) = {};

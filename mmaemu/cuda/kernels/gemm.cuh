@@ -83,8 +83,9 @@ template <class Method> struct Gemm {
 
   template <class Feed> INLINE static void only_stage(const Job& job, Span walk) {
     Feed feed(job, header().starts, walk);
-    feed.prepare(header().place, &panel(0));
-    for (Handoff handoff(header().signals); walk.length; handoff.advance()) {
+    Handoff handoff(header().signals);
+    feed.prepare(header().place, &panel(0), handoff);
+    for (; walk.length; handoff.advance()) {
       const Move move(job, walk);
       handoff.wait_until_free();
       feed.fill(panel(handoff.buffer), header().scales[handoff.buffer], move, &handoff.full());

@@ -55,7 +55,7 @@ struct Signals {
       EACH(buffer, kBuffers) full[buffer].expect(kStagers), free[buffer].expect(kThreads);
   }
 
-  // A wait for the round before the first would pass as well, but racecheck loses track of it.
+  // Once c has left the panels. Barrier 0 says as much, but racecheck sees that order only through these signals.
   INLINE void free_all() {
     EACH(buffer, kBuffers) free[buffer].arrive();
   }
