@@ -104,6 +104,16 @@ def test_few_rows_read_a_row_major_b_in_place_if_it_lies_in_words(monkeypatch, f
     assert [launch.function for launch in planned.launches] == (["matmul"] if in_place else ["align_rows", "matmul"])
 
 
+@pytest.mark.parametrize(("family", "m", "k", "copies"), [("native", 2048, 4112, 2), ("native", 512, 4112, 1),
+                         ("native", 1, 4112, 0), ("native", 2048, 4128, 0), ("tensor", 2048, 4112, 0)])  # fmt: skip
+def test_rows_that_start_mid_sector_are_copied_only_where_wgmma_reads_them_often(monkeypatch, family, m, k, copies):
+    monkeypatch.setattr(program, "function", lambda source, entry, target: entry)
+    job = plain_job((m, k), (k, 12288))
+    job.views[Slot.B] = View(Slot.B, (0, k, 1))
+    planned = program.matmul_program(job, best_tile(ladder(family, HOPPER_FP8, 90), job, H100), (True, True), None)
+    assert [launch.function for launch in planned.launches] == ["align_rows"] * copies + ["matmul"]
+
+
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
 def test_every_instruction_has_a_tile_that_fits_every_card(card):
     shapes = [plain_job((m, 256), (256, 8192), Order(256, 256, run=run)) for m in (1, 8192) for run in (None, 128)]

@@ -34,7 +34,7 @@ def plan_program(
     if _parts_may_be_runs(plan, target):
         in_runs = replace(job, order=Order(plan.k, plan.k, run=job.order.stretch), c_starts_chain=Slot.C in job.views)
         kernel = choose(in_runs.merged())
-        if not in_runs.c_starts_chain or kernel.holds_any_c or not kernel.tile.hold_totals:
+        if not in_runs.c_starts_chain or kernel.holds_any_c or kernel.restores_totals:
             return matmul_program(in_runs, kernel, aligned, target)
     return matmul_program(job, choose(job.merged()), aligned, target)
 

@@ -19,7 +19,7 @@ class Tile:
     hold_totals   Whether runs are promoted into registers, not into shared memory.
     stagers       Extra threads that only stage the operands, with wgmma.
     registers     Those that each worker and each stager then gets, if they trade.
-    across        Whether it can read a row-major b of one-byte codes in place.
+    few_rows      Whether it skips the rows that a lacks, and reads a row-major b of one-byte codes in place.
     rate          Speed on a full H100, roughly in TMAC/s. Only its ratio to the family's other tiles is used.
     crowd         How many thread blocks a multiprocessor needs to come near that speed.
     """
@@ -34,7 +34,7 @@ class Tile:
     hold_totals: bool = False
     stagers: int = 0
     registers: tuple[int, int] = (0, 0)
-    across: bool = False
+    few_rows: bool = False
     rate: float = 1.0
     crowd: float = 1.0
 
@@ -67,8 +67,13 @@ class Kernel:
         return self.method in ("plain", "mma_sync", "wgmma")
 
     @property
+    def restores_totals(self) -> bool:
+        """Whether it can undo that swap after the first run, which takes totals in shared memory."""
+        return not (self.holds_any_c or self.tile.hold_totals)
+
+    @property
     def reads_across(self) -> bool:
-        return self.tile.across and self.arithmetic.b.size == 1
+        return self.tile.few_rows and self.arithmetic.b.size == 1
 
     @property
     def header_bytes(self) -> int:
@@ -89,7 +94,7 @@ class Kernel:
             return chunks * (96 * lines + 128)
         if self.method == "fma":
             return chunks * (100 * lines + 384)
-        return 128 * lines
+        return chunks * self.spread * CHUNK_BYTES * lines
 
     def shared_bytes(self, promotes: bool) -> int:
         """The header, then the panels and the totals or else the outputs, laid out as in gemm.cuh."""

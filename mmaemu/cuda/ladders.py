@@ -23,8 +23,8 @@ _TILES = {
     ),
     "tensor": (
         Tile(64, 64, 64, (32, 32), resident=3, rate=35, crowd=2.2),
-        Tile(32, 32, 128, (16, 16), resident=4, unroll=128, hold_totals=True, across=True, rate=26, crowd=3.5),
-        Tile(16, 32, 128, (16, 16), resident=6, unroll=128, hold_totals=True, across=True, rate=23, crowd=4.5),
+        Tile(32, 32, 128, (16, 16), resident=4, unroll=128, hold_totals=True, few_rows=True, rate=26, crowd=3.5),
+        Tile(16, 32, 128, (16, 16), resident=6, unroll=128, hold_totals=True, few_rows=True, rate=23, crowd=4.5),
     ),
     "fma": (
         Tile(128, 64, 64, (64, 32), resident=2, rate=13.9, crowd=1.8),
@@ -38,13 +38,13 @@ _TILES = {
     ),
     "mma_sync": (
         Tile(128, 128, 0, (64, 64), resident=2, rate=168, crowd=1.6),
-        Tile(16, 32, 0, (16, 16), buffers=2, resident=6, hold_totals=True, across=True, rate=63, crowd=6),
+        Tile(16, 32, 0, (16, 16), buffers=2, resident=6, hold_totals=True, few_rows=True, rate=63, crowd=6),
     ),
     "wgmma": (
         Tile(128, 256, 0, (16, 256), buffers=4, stagers=128, registers=(216, 72), rate=540),
         Tile(192, 128, 0, (16, 128), buffers=5, hold_totals=True, stagers=128, registers=(152, 56), rate=490),
         Tile(128, 128, 0, (16, 128), buffers=6, hold_totals=True, stagers=128, registers=(216, 72), rate=475),
-        Tile(64, 64, 0, (16, 64), 4, resident=2, hold_totals=True, stagers=256, across=True, rate=295, crowd=1.2),
+        Tile(64, 64, 0, (16, 64), 4, resident=2, hold_totals=True, stagers=256, few_rows=True, rate=295, crowd=1.2),
     ),
 }
 _HAVE_ROOM_FOR_TWO_FMA_TILES = (80, 90, 100)
@@ -77,7 +77,10 @@ def ladder(family: str, arithmetic: Arithmetic, arch: int) -> tuple[Kernel, ...]
 def native_ladder(arithmetic: Arithmetic, instruction: str, spread: int = 1) -> tuple[Kernel, ...]:
     method = instruction.replace(".", "_")
     depth = 4 * INSTRUCTION_BYTES // (spread * arithmetic.a.size)
-    return tuple(Kernel(method, arithmetic, replace(tile, depth=depth), spread) for tile in _TILES[method])
+    tiles = [replace(tile, depth=depth) for tile in _TILES[method]]
+    if method == "wgmma" and spread == 2:  # with few rows, each span costs a wait for memory, however short it is
+        tiles[-1] = replace(tiles[-1], depth=2 * depth, buffers=3)
+    return tuple(Kernel(method, arithmetic, tile, spread) for tile in tiles)
 
 
 def _tensor_wgmma_ladder(arithmetic: Arithmetic) -> list[Kernel]:

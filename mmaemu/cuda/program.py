@@ -20,7 +20,9 @@ _MOST_ELEMENTS = 1 << 30  # in one launch, so that the kernels can count them in
 _SUPPORT_THREADS = 256
 _WORD_BYTES = 4
 _SECTOR_BYTES = 32
+_CACHE_LINE_BYTES = 128
 _WORTH_COPYING = 1 << 21  # products; below this, a second launch costs more than slow loads
+_WORTH_WHOLE_SECTORS, _MANY_USES = 1 << 33, 1024  # products in all, and of each code
 
 
 class Launch(NamedTuple):
@@ -100,7 +102,7 @@ class _Stages:
         order, size = job.order, job.source.size
         strides_of_spans = (kernel.tile.depth, order.run or 0, order.stretch if order.parts > 1 else 0)
         if all(stride * size % CHUNK_BYTES == 0 for stride in strides_of_spans):
-            awkward = [slot for slot in (Slot.A, Slot.B) if not (aligned[slot] and self._in_chunks(slot))]
+            awkward = [slot for slot in (Slot.A, Slot.B) if not (aligned[slot] and self._in_chunks(slot, kernel))]
             whole_spans = all(stride % kernel.tile.depth == 0 for stride in strides_of_spans)
             b_across = Slot.B in awkward and aligned[Slot.B] and whole_spans and self._across_pays(kernel)
             copied = [slot for slot in awkward if slot == Slot.A or not b_across]
@@ -114,10 +116,14 @@ class _Stages:
             self._put(Slot.SCRATCH, partials, order.parts * part_bytes)
             self.job = replace(self.job, part_stride=part_bytes)
 
-    def _in_chunks(self, slot: Slot) -> bool:
-        view = self.job.views[slot]
+    def _in_chunks(self, slot: Slot, kernel: Kernel) -> bool:
+        """wgmma's own copies slow down on rows that start mid-sector, so one that is read often is first aligned."""
+        job, view = self.job, self.job.views[slot]
         *others, along_k = view.strides
-        return along_k == self.job.source.size and all(step % CHUNK_BYTES == 0 for step in (view.offset, *others))
+        uses = job.shape[-1 if slot == Slot.A else -2]
+        read_often = uses >= _MANY_USES and prod(job.shape) * job.order.k >= _WORTH_WHOLE_SECTORS
+        alignment = _SECTOR_BYTES if kernel.method == "wgmma" and read_often else CHUNK_BYTES
+        return along_k == job.source.size and all(step % alignment == 0 for step in (view.offset, *others))
 
     def _across_pays(self, kernel: Kernel) -> bool:
         """Each row of tiles would sort b's bytes again, so many rows are better served by one copy."""
@@ -128,10 +134,11 @@ class _Stages:
 
     def _copy(self, slot: Slot) -> None:
         job, view = self.job, self.job.views[slot]
-        sectors = ceil_div(job.order.k * job.source.size, _SECTOR_BYTES)
+        row_bytes = job.order.k * job.source.size
+        granule = _CACHE_LINE_BYTES if row_bytes > 4 * _CACHE_LINE_BYTES else _SECTOR_BYTES
         # Axes along which the operand is broadcast, the other operand's side among them, stay so.
         *lengths, m, n = (length if step else 1 for length, step in zip(job.shape, view.strides, strict=False))
-        shape = (*lengths, m, n, sectors * _SECTOR_BYTES)
+        shape = (*lengths, m, n, ceil_div(row_bytes, granule) * granule)
         steps = [step if length > 1 else 0 for length, step in zip(shape, row_major(shape), strict=True)]
         copy = self._put(slot, View(Slot.SCRATCH, (*steps[:-1], job.source.size)), prod(shape))
 

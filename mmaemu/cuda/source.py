@@ -102,6 +102,8 @@ def _config(kernel: Kernel) -> str:
         "HeaderBytes": kernel.header_bytes,
         "HoldsAnyC": kernel.holds_any_c,
         "HoldTotals": tile.hold_totals,
+        "RestoresTotals": kernel.restores_totals,
+        "FewRows": tile.few_rows,
         "ReadsAcross": kernel.reads_across,
         "PanelBytes": kernel.panel_bytes,
         "ResidentBlocks": tile.resident,

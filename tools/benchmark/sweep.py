@@ -104,6 +104,7 @@ def options() -> Entries:
     """Options and awkward inputs."""
     others: list[dict[str, Any]] = [
         {"m": 2047, "k": 4099, "n": 12285},
+        {"k": 4112},
         {"batch": 32, "m": 512, "k": 4096, "n": 1536},
         {"data": "nan_rows"},
         {"split_k": 4, "c": True},

@@ -1,11 +1,11 @@
 // A Feed for panels that hold the codes as they are stored. Its copies go straight to shared memory and run on by
 // themselves, so that every free panel can be on its way at once.
 #pragma once
-#include "lines.cuh"
+#include "native.cuh"
 
-// A line of a panel holds each chunk of codes, followed by kSpread - 1 chunks of zeros. The method reads
-// kPerRead values of K at a time, and no further than it must.
-template <class Panel, int kPerRead> class Copier {
+// The method reads an instruction's worth of K at a time, and no further than it must.
+class Copier {
+  using Panel = Native::Panel;
   static constexpr int kLinesAtOnce = Stagers::kCount / kChunks;
   static_assert(kTileM % kLinesAtOnce == 0 && kTileN % kLinesAtOnce == 0 && kLinesAtOnce % 8 == 0,
                 "a round of copies takes one operand, and keeps a thread's place in the swizzle");
@@ -27,7 +27,7 @@ template <class Panel, int kPerRead> class Copier {
   template <int kCount> INLINE static void copy_side(uint4* to, const Side& side, u32 k) {
     const u8* from = side.first + k * kSize;
     const auto copy = [&] {
-      copy_chunk<(kSpread > 1)>(to, from), to += kLinesAtOnce * kChunks * kSpread, from += side.step;
+      copy_chunk<(kSpread > 1)>(to, from), to += kLinesAtOnce * kChunksPerSlab, from += side.step;
     };
     if (side.lines > kCount - kLinesAtOnce) {
       EACH(round, kCount / kLinesAtOnce) copy();
@@ -61,23 +61,16 @@ template <class Panel, int kPerRead> class Copier {
   INLINE Copier(const Job& job, const LineStarts& starts, const Span& first)
       : job(job), starts(starts), run(job.per_run ? first.k / job.run : 0) {}
 
-  INLINE void prepare(const Place& place, Panel* panels, const Handoff& handoff) {
+  INLINE void prepare(const Place& place) {
     EACH(of_b, 2) {
       const int lines = of_b ? job.n - place.column : job.m - place.row;
       const u8* first = starts.codes[of_b * kTileM + first_line] + chunk * 16;
       sides[of_b] = {first, kLinesAtOnce * job.strides[kA + of_b].row, lines - first_line};
     }
-    if constexpr (kSpread == 2) {
-      handoff.wait_until_free();  // at the start, all panels come free together
-#pragma unroll 4
-      for (int line = first_line; line < kBuffers * kLines; line += kLinesAtOnce)
-        panels[line / kLines].at(line % kLines, 2 * chunk + 1) = {};
-      publish_to_wgmma();
-    }
   }
 
   INLINE void fill(Panel& panel, float* run_scales, const Move& move, Signal* full) {
-    if (!job.whole_chunks || move.now.length % kPerRead) {
+    if (!job.whole_chunks || move.now.length % kPerInstruction) {
       copy_with_care(panel, move.now);
     } else if (chunk * kPerChunk < move.now.length) {
       copy_side<kTileM>(&panel.at(first_line, kSpread * chunk), sides[0], move.now.k);
@@ -90,6 +83,4 @@ template <class Panel, int kPerRead> class Copier {
     full->hold_for_copies();
     full->arrive();
   }
-
-  INLINE static void drain() { wait_for_copies(); }
 };

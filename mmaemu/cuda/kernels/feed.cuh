@@ -37,6 +37,5 @@ template <class Method> class ThroughRegisters {
     if (!Loader::kFetchesFirst) fetch(move.next, move.ends_chain);
   }
 
-  INLINE static void prepare(const Place&, typename Method::Panel*, const Handoff&) {}
-  INLINE static void drain() {}
+  INLINE static void prepare(const Place&) {}
 };

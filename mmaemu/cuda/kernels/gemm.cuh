@@ -12,6 +12,8 @@
 //   stand_in, may_stand_in, restore  unless kHoldsAnyC: swap an extreme c for one that it can hold, and back
 struct MethodDefaults {
   template <class Method> using Feed = ThroughRegisters<Method>;
+  // Stagers show it each panel once, before they first fill it.
+  template <class Panel> INLINE static void set_up(Panel&, Signal&) {}
   // A method whose instructions run on by themselves is told where it stands. Once it has settled after a chain, its
   // accumulator can be read, and if it clears itself, the next chain starts from +0.
   INLINE void begin_chain() {}
@@ -83,14 +85,15 @@ template <class Method> struct Gemm {
 
   template <class Feed> INLINE static void only_stage(const Job& job, Span walk) {
     Feed feed(job, header().starts, walk);
-    Handoff handoff(header().signals);
-    feed.prepare(header().place, &panel(0), handoff);
-    for (; walk.length; handoff.advance()) {
+    feed.prepare(header().place);
+    int unused = kBuffers;
+    for (Handoff handoff(header().signals); walk.length; handoff.advance()) {
       const Move move(job, walk);
       handoff.wait_until_free();
+      if (unused) Method::set_up(panel(handoff.buffer), handoff.full()), --unused;
       feed.fill(panel(handoff.buffer), header().scales[handoff.buffer], move, &handoff.full());
     }
-    feed.drain();
+    wait_for_copies();
   }
 
   INLINE void only_multiply(Span walk) {
@@ -138,7 +141,7 @@ template <class Method> struct Gemm {
     } else if (job.scale_order == kTogether) scaled(kTogether);
     else if (job.scale_order == kAFirst) scaled(kAFirst);
     else scaled(kBFirst);
-    if constexpr (!kHoldsAnyC && !kHoldTotals)
+    if constexpr (kRestoresTotals)
       if (restores_c) restore_c_in_totals();
   }
 

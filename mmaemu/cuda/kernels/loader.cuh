@@ -29,7 +29,7 @@ class Loader {
       const u32 in_b = unit - kUnitsOfA;
       const bool of_b = unit >= kUnitsOfA, across = of_b && b_across;
       const int pair = across ? kTileM / 2 + in_b % (kTileN / 2) : unit / kChunks;
-      if (!kReadsAcross || of_b || 2 * pair < job.m)
+      if (!kFewRows || of_b || 2 * pair < job.m)
         visit(codes[share], Unit{pair, int(across ? in_b / (kTileN / 2) : unit % kChunks), of_b});
     });
   }

@@ -3,8 +3,9 @@
 #pragma once
 #include "gemm.cuh"
 
-constexpr int kInstructionsPerSpan = 4, kPerInstruction = kDepth / kInstructionsPerSpan;
-static_assert(kChunks * kSpread == 2 * kInstructionsPerSpan, "a line of the panel is 128 bytes");
+constexpr int kPerInstruction = 2 * kPerChunk / kSpread, kInstructionsPerSpan = kDepth / kPerInstruction;
+constexpr int kChunksPerSlab = 8, kSlabs = kChunks * kSpread / kChunksPerSlab;
+static_assert(kChunks * kSpread % kChunksPerSlab == 0, "a panel holds whole slabs");
 
 // The accumulators of 8 columns are four floats or two words of halves: two outputs in each of rows g and g + 8.
 struct Native : MethodDefaults {
@@ -12,10 +13,12 @@ struct Native : MethodDefaults {
   static constexpr int kWordsPerPair = is_fp32(kFormatAcc) ? 2 : 1;
   Word acc[kPairs * kWordsPerPair];
 
-  // The layout that wgmma calls the 128-byte swizzle. It also keeps ldmatrix clear of bank conflicts.
+  // Slabs with 128 bytes of each line, in the layout that wgmma calls the 128-byte swizzle. It also keeps ldmatrix
+  // clear of bank conflicts.
   struct Panel {
-    uint4 chunks[kLines][8];
-    INLINE uint4& at(int line, int chunk) { return chunks[line][chunk ^ (line & 7)]; }
+    uint4 chunks[kSlabs][kLines][kChunksPerSlab];
+    INLINE static u32 slab_of(u32 chunk) { return chunk / kChunksPerSlab % kSlabs; }
+    INLINE uint4& at(int line, u32 chunk) { return chunks[slab_of(chunk)][line][(chunk ^ line) % kChunksPerSlab]; }
   };
 
   INLINE float2 get(int pair) const {
@@ -38,9 +41,12 @@ struct Native : MethodDefaults {
 
   INLINE static void stage(Panel& panel, const Unit& unit, const Origin&) {
     on_side(unit, [&](bool, Format format) {
-      EACH(line, 2) {
-        panel.at(2 * unit.pair + line, kSpread * unit.chunk) = in_containers(unit.codes[line], format);
-        if (kSpread == 2) panel.at(2 * unit.pair + line, 2 * unit.chunk + 1) = {};
+      EACH(turn, 2) {
+        // Lanes that read across hold one chunk of many pairs. If all took the same line first, they would share banks.
+        const int line = turn ^ (kReadsAcross && unit.pair & 4);
+        panel.at(2 * unit.pair + line, kSpread * unit.chunk) =
+            in_containers(line ? unit.codes[1] : unit.codes[0], format);
+        if (kSpread == 2 && !kStagers) panel.at(2 * unit.pair + line, 2 * unit.chunk + 1) = {};
       }
     });
   }

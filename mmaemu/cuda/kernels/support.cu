@@ -5,10 +5,10 @@
 
 // The host keeps a launch under 2^31 elements.
 struct Element {
-  u32 flat, row, column;
+  u32 index = blockIdx.x * 256 + threadIdx.x, flat, row, column;
 
-  INLINE Element(u32 rows, u32 columns, u32 index = blockIdx.x * 256 + threadIdx.x)
-      : flat(index / columns / rows), row(index / columns % rows), column(index % columns) {}
+  INLINE explicit Element(const Job& job)
+      : flat(index / job.n / job.m), row(index / job.n % job.m), column(index % job.n) {}
   INLINE bool exists(const Job& job) const { return flat < (u32)job.batch[0] * job.batch[1] * job.batch[2]; }
 };
 
@@ -35,11 +35,13 @@ INLINE void read_sector(u32 (&words)[8], const u8* first, i64 stride, int count,
 template <int kSize> INLINE void align_rows_of(const Job& job) {
   constexpr int kPerSector = 32 / kSize;
   const auto tile = (uint4(*)[17])shared_memory();
-  const Element block(ceil_div(job.k, 8 * kPerSector), ceil_div(job.m, 32), blockIdx.x);
-  const Member member(job, block.flat);
-  const int top = block.column * 32, left = block.row * 8 * kPerSector;
+  const u32 tall = ceil_div(job.m, 32), wide = ceil_div(job.k, 8 * kPerSector);
+  const Member member(job, blockIdx.x / (tall * wide));
   const Matrix from = member[kA], to = member[kOut];
   const bool down = llabs(from.row_stride) < llabs(from.column_stride);
+  const u32 place = blockIdx.x % (tall * wide);  // the blocks follow one another along that axis too
+  const int top = (down ? place % tall : place / wide) * 32,
+            left = (down ? place / tall : place % wide) * 8 * kPerSector;
   const int row = down ? threadIdx.x % 32 : threadIdx.x / 8, sector = down ? threadIdx.x / 32 : threadIdx.x % 8;
   const int k = left + sector * kPerSector;
   u32 words[8];
@@ -61,7 +63,7 @@ SUPPORT_KERNEL(align_rows) {
 }
 
 SUPPORT_KERNEL(add_parts) {
-  const Element element(job.m, job.n);
+  const Element element(job);
   if (!element.exists(job)) return;
   const Member member(job, element.flat);
   const u8* first = member[kPartials].at(element.row, element.column);
@@ -85,7 +87,7 @@ SUPPORT_KERNEL(add_parts) {
 
 // With K = 0 the result is c, bit for bit.
 SUPPORT_KERNEL(copy_c) {
-  const Element element(job.m, job.n);
+  const Element element(job);
   if (!element.exists(job)) return;
   const Member member(job, element.flat);
   const u32 code = load_code(member[kC].at(element.row, element.column), job.out.size);
@@ -98,7 +100,7 @@ INLINE double load_real(const u8* address, Format format) {
 
 // c, in the source format, times the bias, or the constant where there is none.
 SUPPORT_KERNEL(quantize) {
-  const Element element(job.m, job.n);
+  const Element element(job);
   if (!element.exists(job)) return;
   const Member member(job, element.flat);
   const auto at = [&](int slot) { return member[slot].at(element.row, element.column); };
@@ -108,19 +110,19 @@ SUPPORT_KERNEL(quantize) {
 
 // Consecutive codes, starting from the constant.
 SUPPORT_KERNEL(count_up) {
-  const Element element(job.m, job.n);
+  const Element element(job);
   if (!element.exists(job)) return;
-  const u32 code = (u32)job.constant + blockIdx.x * 256 + threadIdx.x;
+  const u32 code = (u32)job.constant + element.index;
   store_code(Member(job, element.flat)[kOut].at(element.row, element.column), job.out.size, code);
 }
 
 // Where c and the bias hold different codes: out[0] counts them and out[1] keeps the first index.
 SUPPORT_KERNEL(compare) {
-  const Element element(job.m, job.n);
+  const Element element(job);
   if (!element.exists(job)) return;
   const Member member(job, element.flat);
   const auto code = [&](int slot) { return load_code(member[slot].at(element.row, element.column), job.source.size); };
   if (code(kC) == code(kBias)) return;
   atomicAdd((u32*)job.data[kOut], 1);
-  atomicMin((u32*)job.data[kOut] + 1, blockIdx.x * 256 + threadIdx.x);
+  atomicMin((u32*)job.data[kOut] + 1, element.index);
 }

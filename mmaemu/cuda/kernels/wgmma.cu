@@ -1,7 +1,6 @@
 // `native` through Hopper's wgmma. Each group of four warps owns 64 x kShareN outputs, and its instructions run on
 // while the next span is handed over.
 #include "copier.cuh"
-#include "native.cuh"
 #include "warpgroup.cuh"
 
 static_assert(kShareM == 16 && kStagers && kBuffers >= 3, "a panel is filled while instructions may read the last two");
@@ -15,12 +14,25 @@ struct Wgmma : Native {
   }
   INLINE static int column(int pair) { return group_column() + pair / 2 * 8 + threadIdx.x % 4 * 2; }
 
-  INLINE static u64 operand(u32 units, int at) { return descriptor(units + 2 * at, 1, 64, kSwizzle128); }
+  INLINE static u64 operand(u32 units, int at) {
+    return descriptor(units + Panel::slab_of(2 * at) * kLines * kChunksPerSlab + 2u * at % kChunksPerSlab, 1, 64,
+                      kSwizzle128);
+  }
 
-  template <class> using Feed = Copier<Panel, kPerInstruction>;
+  template <class> using Feed = Copier;
   static constexpr bool kRunsOn = true, kClearsItself = true;
   const int group = warp_index() / 4;
   bool adds = true;  // or else the next instruction starts from +0
+
+  // Nothing overwrites the chunks of zeros. As copies of no bytes, they need no fence.
+  INLINE static void set_up(Panel& panel, Signal& full) {
+    if constexpr (kSpread == 2) {
+#pragma unroll 4
+      for (u32 gap = Stagers::index(); gap < kLines * kChunks; gap += kStagers)
+        copy_part_of_chunk(&panel.at(gap / kChunks, gap % kChunks * 2 + 1), nullptr, 0);
+      full.hold_for_copies();
+    }
+  }
 
   INLINE void multiply(Panel& panel, int length) {
     const u32 a = units_of(&panel) + 8 * group_row(group), b = units_of(&panel) + 8 * (kTileM + group_column(group));
