@@ -186,6 +186,7 @@ def test_publishing_merges_rows_and_keeps_text_as_text(faults, bench, tmp_path, 
     assert {row["kernel"]: row["commit"][-5:] for row in rows} == {"v4": "first"} | dict.fromkeys(
         ("h4", "ht", "h1"), "econd"
     )
+    assert "first (v4)" in (tmp_path / "performance.md").read_text()
     assert r"\<b>\|second" in (tmp_path / "performance.md").read_text()
 
 

@@ -66,8 +66,12 @@ def _machine(path: Path, record: Record) -> str:
 
 
 def _provenance(group: str, rows: list[Record]) -> str:
-    runs = dict.fromkeys((" --short" * row["short"], _plain(row["commit"])) for row in rows)
-    return "From " + " and ".join(f"`--sweep {group}{short}` at commit {commit}" for short, commit in runs) + "."
+    runs: dict[str, list[str]] = {}
+    for row in rows:
+        command = f"`--sweep {group}{' --short' * row['short']}` at commit {_plain(row['commit'])}"
+        runs.setdefault(command, []).append(_plain(row["kernel"]))
+    named = [f"{command} ({', '.join(dict.fromkeys(kernels))})" for command, kernels in runs.items()]
+    return f"From {' and '.join(named if len(runs) > 1 else runs)}."
 
 
 def _table(group: str, rows: list[Record]) -> str:
