@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from mmaemu.arithmetic.formats import ACCUMULATORS, INPUT_FORMATS, as_format
 from mmaemu.arithmetic.steps import Arithmetic
-from mmaemu.floatmode import ieee_defaults
 from mmaemu.generators import alignment, extremes, ordinary
 from mmaemu.generators.block_scales import scale_codes, shrink
 from mmaemu.generators.draw import Draw, Drawn, as_codes
+from mmaemu.runtime.floatmode import ieee_defaults
 
 __all__ = ["GENERATORS", "NAMES", "Case", "ScaledCase", "for_arithmetic", "make"]
 

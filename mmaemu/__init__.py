@@ -4,10 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mmaemu.arithmetic.steps import Aligned, Exact, Grouped, LateAdd, Pairwise, Staged
-from mmaemu.hardware import PRESETS, resolve_preset
-from mmaemu.multiply import matmul
-from mmaemu.preset import Preset, Unit
-from mmaemu.quantization import quantize
+from mmaemu.errors import NotReproducibleError
+from mmaemu.hardware.chips import PRESETS, resolve_preset
+from mmaemu.hardware.preset import Preset, Unit
+from mmaemu.ops.matmul import matmul
+from mmaemu.ops.quantize import quantize
 
 if TYPE_CHECKING:
     from contextlib import _GeneratorContextManager
@@ -20,8 +21,8 @@ if TYPE_CHECKING:
     from mmaemu import torch as torch
     from mmaemu import transformer_engine as transformer_engine
     from mmaemu.analysis import identify, probe, trace
-    from mmaemu.block_quantization import quantize_blocks
     from mmaemu.library import Recipe, UnknownSplitError, scaled_mm
+    from mmaemu.ops.quantize_blocks import quantize_blocks
 
 __version__ = "0.1.0"
 
@@ -31,6 +32,7 @@ __all__ = [
     "Exact",
     "Grouped",
     "LateAdd",
+    "NotReproducibleError",
     "Pairwise",
     "Preset",
     "Recipe",
@@ -53,7 +55,7 @@ _HOMES = {
     "Recipe": "mmaemu.library",
     "UnknownSplitError": "mmaemu.library",
     "scaled_mm": "mmaemu.library",
-    "quantize_blocks": "mmaemu.block_quantization",
+    "quantize_blocks": "mmaemu.ops.quantize_blocks",
     "identify": "mmaemu.analysis",
     "probe": "mmaemu.analysis",
     "trace": "mmaemu.analysis",
@@ -67,10 +69,9 @@ def emulate(preset: str | Preset = "hopper", **options: Any) -> "_GeneratorConte
     It covers `torch._scaled_mm`, `torch.nn.functional.scaled_mm` and their aten operators, whoever calls them. The
     options are `recipe`, `split_k` and `backend`, as in `mmaemu.scaled_mm`. Blocks nest, and the innermost decides.
     """
-    from mmaemu.torch.emulation import rerouted
-    from mmaemu.torch.options import encode_options
+    from mmaemu.torch import emulation
 
-    return rerouted(encode_options(preset, **options))
+    return emulation.emulate(preset, **options)
 
 
 if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name

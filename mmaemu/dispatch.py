@@ -8,9 +8,9 @@ from mmaemu.arithmetic.formats import Codes
 from mmaemu.arrays import common_home
 from mmaemu.arrays.kind import DeviceKind, Kind
 from mmaemu.cpu import auto
-from mmaemu.hardware import PRESETS
-from mmaemu.plan import FAMILIES, Operands, Plan
-from mmaemu.preset import Preset
+from mmaemu.hardware.chips import PRESETS
+from mmaemu.hardware.preset import Preset
+from mmaemu.plans.matmul import FAMILIES, Operands, Plan
 
 SHORT_NAMES = {
     letter + suffix: (preset, family)

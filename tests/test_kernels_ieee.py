@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import mmaemu
-from instructions import COVERING_INSTRUCTIONS, Instruction, instruction, instructions_of
 from mmaemu import generators
 from mmaemu.dispatch import SHORT_NAMES
 from mmaemu.testing import assert_bitwise_equal
+from tests.support.instructions import COVERING_INSTRUCTIONS, Instruction, instruction, instructions_of
 
 FP8_PAIRS = list(product(("e4m3", "e5m2"), repeat=2))
 

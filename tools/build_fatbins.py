@@ -22,14 +22,14 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from mmaemu import cache  # noqa: E402
 from mmaemu.arithmetic.formats import BF16, E4M3, E5M2, FP16  # noqa: E402
 from mmaemu.cuda import nvrtc  # noqa: E402
 from mmaemu.cuda.kernel import Kernel  # noqa: E402
 from mmaemu.cuda.ladders import ladder  # noqa: E402
 from mmaemu.cuda.source import Source, kernel_source, support_source  # noqa: E402
-from mmaemu.hardware import PRESETS  # noqa: E402
-from mmaemu.plan import FAMILIES  # noqa: E402
+from mmaemu.hardware.chips import PRESETS  # noqa: E402
+from mmaemu.plans.matmul import FAMILIES  # noqa: E402
+from mmaemu.runtime import cache  # noqa: E402
 
 FOLDER = ROOT / "fatbins"
 FORMAT_VERSION = 1

@@ -20,7 +20,7 @@ OF_REFERENCE = (
     *(f"tests/test_{name}.py" for name in ("corners", "rounding", "quantize", "recordings", "reference")),
     *("-k", "not cpu and not jax and not torch"),
 )
-OF_CPU = ("tests/test_cpu_kernels.py", "tests/test_cpu_plans.py", "-k", "not arm64")
+OF_CPU = ("tests/cpu/test_kernels.py", "tests/cpu/test_plans.py", "-k", "not arm64")
 
 
 class Mutation(NamedTuple):

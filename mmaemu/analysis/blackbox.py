@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from mmaemu.analysis.host import Array, Product, codes_of, to_numpy
-from mmaemu.arguments import operand_formats, positive_int
 from mmaemu.arithmetic.formats import BY_DTYPE, Format, as_format
 from mmaemu.arithmetic.order import ceil_div
+from mmaemu.arrays.host import Array, codes_of, to_numpy
+from mmaemu.ops.arguments import operand_formats, positive_int
+from mmaemu.ops.product import Product
 
 Sizes = tuple[int, int, int]  # M, K, N
 KINDS = ("numpy", "torch", "cupy", "jax")

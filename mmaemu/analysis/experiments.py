@@ -9,12 +9,13 @@ import numpy as np
 
 from mmaemu import generators
 from mmaemu.analysis.blackbox import BlackBox, resized
-from mmaemu.analysis.host import Array, Product, differs
 from mmaemu.arithmetic.formats import Format, Values
 from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arithmetic.rounding import saturate_to
+from mmaemu.arrays.host import Array, differs
 from mmaemu.generators.draw import lowest
-from mmaemu.preset import Preset
+from mmaemu.hardware.preset import Preset
+from mmaemu.ops.product import Product
 
 Dot = dict[int, tuple[int, int]]  # position along K -> the sign and exponent of a product that is a power of two
 

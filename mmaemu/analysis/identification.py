@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmaemu import arguments
 from mmaemu.analysis import triton_order
-from mmaemu.analysis.host import Array, Product, to_numpy
 from mmaemu.analysis.matches import Match, Matches
 from mmaemu.analysis.search import Candidate, Search
 from mmaemu.analysis.sieve import Chains
@@ -17,10 +15,13 @@ from mmaemu.arithmetic.formats import BF16, BY_DTYPE, E4M3, E5M2, FP16, FP32
 from mmaemu.arithmetic.order import SPLIT_TILE_BYTES, Order, ceil_div
 from mmaemu.arithmetic.steps import Aligned, Arithmetic, Grouped, LateAdd
 from mmaemu.arrays import kind_of
+from mmaemu.arrays.host import Array, to_numpy
 from mmaemu.dispatch import require_backend
-from mmaemu.floatmode import ieee_defaults
-from mmaemu.hardware import PRESETS, resolve_preset
-from mmaemu.preset import Preset
+from mmaemu.hardware.chips import PRESETS, resolve_preset
+from mmaemu.hardware.preset import Preset
+from mmaemu.ops import arguments
+from mmaemu.ops.product import Product
+from mmaemu.runtime.floatmode import ieee_defaults
 
 INTERVALS = range(32, 1024 + 1, 32)
 MAX_SPLIT = 32

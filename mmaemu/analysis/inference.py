@@ -12,14 +12,14 @@ from typing import Any, get_args
 
 import numpy as np
 
-from mmaemu import arguments
 from mmaemu.analysis.blackbox import BlackBox, as_sizes, input_formats
 from mmaemu.analysis.experiments import FINITE, Bench
 from mmaemu.arithmetic.formats import FP16, FP32, Format
 from mmaemu.arithmetic.steps import MAX_ALIGNED_BITS, MAX_BLOCK, Aligned, LateAdd, Rounding
-from mmaemu.floatmode import ieee_defaults
-from mmaemu.hardware import PRESETS
-from mmaemu.preset import Evidence, Preset, Unit
+from mmaemu.hardware.chips import PRESETS
+from mmaemu.hardware.preset import Evidence, Preset, Unit
+from mmaemu.ops import arguments
+from mmaemu.runtime.floatmode import ieee_defaults
 
 Layout = tuple[int, int]  # the size of an aligned block, and LateAdd's passes, or 0 where c is one of the terms
 

@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaemu.analysis import sieve
-from mmaemu.analysis.host import Array, Places, Product, differs
 from mmaemu.analysis.matches import Match
 from mmaemu.arithmetic.epilogue import output_codes
 from mmaemu.arithmetic.formats import BY_DTYPE, FP32
 from mmaemu.arithmetic.order import Order, ceil_div
 from mmaemu.arithmetic.rounding import fma
 from mmaemu.arithmetic.steps import Arithmetic
-from mmaemu.preset import Preset
+from mmaemu.arrays.host import Array, differs
+from mmaemu.hardware.preset import Preset
+from mmaemu.ops.product import Places, Product
 
 SAMPLE = 8  # outputs in one pass of the sieve
 WINDOW_VALUES = 1 << 21  # float32 values computed and compared at a time
@@ -131,7 +132,7 @@ class Search:
         if self.scale is not None or sums.dtype != observed.dtype:
             values, out = sums.astype(np.float64), BY_DTYPE[observed.dtype.name]
             values = values if self.scale is None else fma(values, np.array(self.scale), np.zeros(()))
-            sums = output_codes(values, out, None).view(out.dtype)
+            sums = output_codes(values, out).view(out.dtype)
         return differs(sums, observed)
 
 

@@ -15,8 +15,8 @@ from mmaemu.arithmetic.blocks import Terms, block_step
 from mmaemu.arithmetic.formats import Codes, Values
 from mmaemu.arithmetic.order import Order, ceil_div
 from mmaemu.arithmetic.steps import Arithmetic
-from mmaemu.plan import Operands, Plan
-from mmaemu.reference import Tile
+from mmaemu.plans.matmul import Operands, Plan
+from mmaemu.reference.matmul import Tile
 
 Integers = NDArray[np.int64]
 Sums = NDArray[np.float32]

@@ -6,17 +6,17 @@ from typing import Any, assert_never
 
 import numpy as np
 
-from mmaemu.analysis.host import Product
 from mmaemu.analysis.traces import Action, Stage, Term, Trace, exact_sum
 from mmaemu.arithmetic import blocks
 from mmaemu.arithmetic.blocks import Terms
 from mmaemu.arithmetic.formats import Format, Values
 from mmaemu.arithmetic.rounding import add, round_to
 from mmaemu.arithmetic.steps import Aligned, Arithmetic, Exact, Grouped, LateAdd, Pairwise, Staged
-from mmaemu.floatmode import ieee_defaults
-from mmaemu.hardware import resolve_preset
-from mmaemu.preset import Preset
-from mmaemu.reference import Tile
+from mmaemu.hardware.chips import resolve_preset
+from mmaemu.hardware.preset import Preset
+from mmaemu.ops.product import Product
+from mmaemu.reference.matmul import Tile
+from mmaemu.runtime.floatmode import ieee_defaults
 
 MAX_K = 1 << 20
 

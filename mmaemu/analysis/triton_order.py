@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from mmaemu.analysis.host import Array, Product
-from mmaemu.arguments import operand_formats, product_sizes
 from mmaemu.arithmetic.formats import E4M3, E5M2, Format
 from mmaemu.arithmetic.steps import Aligned, LateAdd
+from mmaemu.arrays.host import Array
+from mmaemu.ops.arguments import operand_formats, product_sizes
+from mmaemu.ops.product import Product
 
 # The pairs of products are dealt to two instructions just as in FP8 mma.sync, but both chain through c.
 _DEALT = LateAdd(Aligned(16, 25), passes=2)

@@ -1,7 +1,8 @@
 """What a library does with an accumulated sum: scales, bias and the output's rounding, as data and in NumPy."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, assert_never
 
 import numpy as np
 
@@ -10,49 +11,91 @@ from mmaemu.arithmetic.rounding import add, fma, multiply, round_to, saturate_to
 
 
 @dataclass(frozen=True)
-class Scaling:
-    """How float32 scales meet a sum x. The last multiplication is always an FMA onto some addend.
+class MultiplyAdd:
+    """y = y * factor + addend, with one float32 rounding.
 
-    order         "together": fma(x, sa * sb, addend); "a_first": fma(x * sa, sb, addend); "b_first" likewise.
-    per_run       Each run of the Order has its own scales (the run that starts at k takes column k // run of
-                  scale_a and that row of scale_b), and the addend is the running total. Otherwise the scales are
-                  applied once, after the parts are added, and `addend` names it.
-    addend        "+0", "-0" (a plain multiplication: zeros keep their sign) or "bias" ("-0" where there is none).
-                  "reduce" is cuBLASLt's kernel that adds split parts: it turns a sum of -0 into +0, multiplies
-                  plainly, and gives +0 where sa * sb rounds to zero, whatever the sum.
-                  A bias that is not the addend is added afterwards, with a rounding of its own.
-    rows          How many neighbouring rows of a share one scale; `columns` likewise for b.
+    factor   "1"; the scale of "a", of "b" or of the "result"; or "ab", the float32 product of the first two.
+    addend   "+0"; "-0", which makes a plain multiplication; the "bias"; or, in a promotion, the "total" so far.
     """
 
-    order: Literal["together", "a_first", "b_first"] = "together"
-    per_run: bool = False
-    addend: Literal["+0", "-0", "bias", "reduce"] = "+0"
+    factor: Literal["1", "a", "b", "ab", "result"] = "1"
+    addend: Literal["+0", "-0", "bias", "total"] = "-0"
+
+
+@dataclass(frozen=True)
+class ZeroWithScales:
+    """y = +0 wherever the float32 product of the two scales is zero, even if y is NaN."""
+
+
+@dataclass(frozen=True)
+class RoundTo:
+    """Round y to nearest-even in float16 or bfloat16, as a kernel does that stores a result and reads it back."""
+
+    format: Format
+
+
+Stage = MultiplyAdd | ZeroWithScales | RoundTo
+ADD_BIAS, ADD_TOTAL = MultiplyAdd(addend="bias"), MultiplyAdd(addend="total")
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """All that happens to sums outside the instruction. A backend executes these stages in order, and adds none.
+
+    promotion   How each run of the Order joins the total. If it reads scales, the run that starts at k takes column
+                k // run of scale_a and that row of scale_b.
+    ending      What follows once the parts are added, before the rounding to the output's format. It reads the first
+                column of scale_a and the first row of scale_b.
+    rows        How many neighbouring rows of a share one scale; `columns` likewise for b.
+    """
+
+    promotion: tuple[Stage, ...] = (ADD_TOTAL,)
+    ending: tuple[Stage, ...] = ()
     rows: int = 1
     columns: int = 1
 
-    def apply(self, x: Values, scale_a: Values, scale_b: Values, addend: Values) -> Values:
-        if self.order == "together":
-            return fma(x, multiply(scale_a, scale_b), addend)
-        first, second = (scale_a, scale_b) if self.order == "a_first" else (scale_b, scale_a)
-        return fma(multiply(x, first), second, addend)
+    def mirrored(self) -> "Epilogue":
+        """The same for the transposed product, in which a and b change places."""
+        others = {"a": "b", "b": "a"}
+        promotion, ending = (
+            tuple(
+                replace(stage, factor=others.get(stage.factor, stage.factor))  # type: ignore[arg-type]
+                if isinstance(stage, MultiplyAdd)
+                else stage
+                for stage in stages
+            )
+            for stages in (self.promotion, self.ending)
+        )
+        return Epilogue(promotion, ending, rows=self.columns, columns=self.rows)
 
 
-def scale_and_bias(
-    total: Values, scaling: Scaling | None, scales: tuple[Values, Values] | None, bias: Values | None
-) -> Values:
-    if scaling and scaling.addend == "reduce":
-        total = total + 0.0
-    if scaling and scales and not scaling.per_run:
-        if scaling.addend == "bias" and bias is not None:
-            return scaling.apply(total, *scales, bias)
-        total = scaling.apply(total, *scales, np.array(0.0 if scaling.addend == "+0" else -0.0))
-        if scaling.addend == "reduce":
-            total = np.where(multiply(*scales) == 0, 0.0, total)
-    return total if bias is None else add(total, bias)
+def reads_scales(stages: tuple[Stage, ...]) -> bool:
+    return any(
+        isinstance(stage, ZeroWithScales) or (isinstance(stage, MultiplyAdd) and stage.factor in ("a", "b", "ab"))
+        for stage in stages
+    )
 
 
-def output_codes(y: Values, out: Format, scale_result: Values | None) -> Codes:
+def apply_stage(stage: Stage, y: Values, read: Callable[[str], Values]) -> Values:
+    """`read` gives the values of "a", "b", "result", "bias" or "total"."""
+
+    def value(name: str) -> Values:
+        if name == "ab":
+            return multiply(read("a"), read("b"))
+        return np.array(float(name)) if name in ("1", "+0", "-0") else read(name)
+
+    match stage:
+        case MultiplyAdd("1", addend):
+            return add(y, value(addend))
+        case MultiplyAdd(factor, addend):
+            return fma(y, value(factor), value(addend))
+        case ZeroWithScales():
+            return np.where(value("ab") == 0, 0.0, y)
+        case RoundTo(fmt):
+            return round_to(y, fmt)
+    assert_never(stage)
+
+
+def output_codes(y: Values, out: Format) -> Codes:
     """Round to nearest-even; one-byte formats saturate first."""
-    if scale_result is not None:
-        y = multiply(y, scale_result)
     return out.encode(saturate_to(y, out) if out.size == 1 else round_to(y, out))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +12,20 @@ SPLIT_TILE_BYTES = 128
 Count = TypeVar("Count", int, NDArray[np.int64])
 
 
+class Turn(NamedTuple):
+    """Put this part's sum on a stack; then, `additions` times, add the top of the stack to the sum below it."""
+
+    part: int
+    additions: int
+
+
 @dataclass(frozen=True)
 class Order:
     """K is cut into stretches of `stretch` values, which are dealt in turn to `parts` parts. No part is empty.
 
     A part is one chain of block steps from c (the first part) or +0. With `run` set, each `run` values of a part
     are a chain from +0 instead, promoted into a float32 total that starts from c or +0. The parts' results are added
-    in float32, in the order of `groups`.
+    in float32, in the order of `turns`.
     """
 
     k: int
@@ -38,16 +45,19 @@ class Order:
         """The tiles of `tile` values go to the parts in turn."""
         return cls(k, tile, max(min(split_k, ceil_div(k, tile)), 1), run, pairwise)
 
-    def groups(self) -> list[range]:
-        """The parts that are added to one another before they join the total, in the order that they join it.
+    def turns(self) -> list[Turn]:
+        """How the parts are added: one by one, first to last.
 
-        That is one by one, first to last. If `pairwise`, the last part starts the total, and each part of the first
-        half joins it together with its counterpart in the second.
+        If `pairwise`, the last part starts the total, and each part of the first half joins it together with its
+        counterpart in the second.
         """
         if not self.pairwise:
-            return [range(part, part + 1) for part in range(self.parts)]
+            return [Turn(part, additions=min(part, 1)) for part in range(self.parts)]
         last, half = self.parts - 1, ceil_div(self.parts, 2)
-        return [range(last, last + 1), *(range(part, last, half) for part in range(min(half, last)))]
+        turns = [Turn(last, 0)]
+        for part in range(min(half, last)):
+            turns += [Turn(part, 0), Turn(part + half, 2)] if part + half < last else [Turn(part, 1)]
+        return turns
 
     def length(self, part: int) -> int:
         """How many values of K a part holds. The first part is the longest."""

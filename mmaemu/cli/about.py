@@ -7,11 +7,11 @@ from importlib import metadata
 from typing import Any
 
 from mmaemu import __version__
-from mmaemu.cache import cache_folder
 from mmaemu.cli.output import print_json, print_table
 from mmaemu.cpu import get_num_threads
-from mmaemu.hardware import PRESETS, resolve_preset
-from mmaemu.preset import Preset, Unit
+from mmaemu.hardware.chips import PRESETS, resolve_preset
+from mmaemu.hardware.preset import Preset, Unit
+from mmaemu.runtime.cache import cache_folder
 
 _PACKAGES = ("numpy", "ml_dtypes", "llvmlite", "cuda-bindings", "torch", "jax", "triton")
 _EVIDENCE = "recorded: reproduces bits from real GPUs. published: rests on a published model."

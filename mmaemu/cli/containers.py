@@ -15,9 +15,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmaemu.analysis.host import Array, codes_of
 from mmaemu.arithmetic.formats import E2M1, E5M2, FORMATS
-from mmaemu.files import require_writable, written_whole
+from mmaemu.arrays.host import Array, codes_of
+from mmaemu.runtime.files import require_writable, written_whole
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 RESULT = "d"  # the name that results are saved under

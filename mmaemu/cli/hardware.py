@@ -13,8 +13,8 @@ from mmaemu.cli.output import print_json, print_table, progress
 from mmaemu.conformance import Check, Record, instruction_jobs, kernel_jobs, run_jobs
 from mmaemu.conformance.checks import Job
 from mmaemu.cpu import get_num_threads
-from mmaemu.files import require_writable
-from mmaemu.hardware import PRESETS, resolve_preset
+from mmaemu.hardware.chips import PRESETS, resolve_preset
+from mmaemu.runtime.files import require_writable
 
 MOST_THREADS = 16
 

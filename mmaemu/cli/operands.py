@@ -4,10 +4,11 @@ from argparse import Namespace
 
 import numpy as np
 
-from mmaemu.analysis.host import Array, Product, codes_of
 from mmaemu.arithmetic.formats import BF16, BY_DTYPE, FP32, INPUT_FORMATS, Format, as_format
+from mmaemu.arrays.host import Array, codes_of
 from mmaemu.cli.containers import read
-from mmaemu.quantization import quantize
+from mmaemu.ops.product import Product
+from mmaemu.ops.quantize import quantize
 
 
 def load_product(options: Namespace, acc: str | None) -> Product:

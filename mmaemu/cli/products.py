@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from mmaemu import analysis
-from mmaemu.analysis.host import Product
 from mmaemu.cli import containers
 from mmaemu.cli.operands import load, load_product
 from mmaemu.cli.output import print_json
+from mmaemu.ops.product import Product
 
 
 def matmul(options: Namespace) -> int:

@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 from mmaemu.cli.hardware import usable_gpu
 from mmaemu.cli.output import print_json
-from mmaemu.files import require_writable
 from mmaemu.library import recording
+from mmaemu.runtime.files import require_writable
 
 
 def record_splits(options: Namespace) -> int:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from mmaemu import generators
-from mmaemu.analysis.host import Array, Product, codes_of
 from mmaemu.arithmetic.steps import Arithmetic
+from mmaemu.arrays.host import Array, codes_of
 from mmaemu.cuda.errors import CudaError
+from mmaemu.ops.product import Product
 from mmaemu.testing.bitwise import describe_difference
 
 

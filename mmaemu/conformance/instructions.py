@@ -11,13 +11,15 @@ from math import ceil, sqrt
 
 import numpy as np
 
-from mmaemu import arguments, generators
+from mmaemu import generators
 from mmaemu.analysis.experiments import FINITE
-from mmaemu.analysis.host import Product, codes_of
+from mmaemu.arrays.host import codes_of
 from mmaemu.conformance.checks import Check, Job, formats_of, stacked
 from mmaemu.conformance.records import Sample
 from mmaemu.cuda import oracle
 from mmaemu.cuda.instructions import INSTRUCTION_BYTES, Instruction
+from mmaemu.ops import arguments
+from mmaemu.ops.product import Product
 
 SIDE = 256  # of one generated case
 MOST_CASES = 16  # in one comparison, in which each case's a meets every case's b

@@ -6,11 +6,12 @@ from itertools import product
 from typing import Any
 
 from mmaemu import cuda, generators
-from mmaemu.analysis.host import Array, Product
 from mmaemu.arithmetic.formats import FORMATS
 from mmaemu.arithmetic.steps import Arithmetic
+from mmaemu.arrays.host import Array
 from mmaemu.conformance.checks import Check, Job, formats_of, stacked
-from mmaemu.preset import Preset
+from mmaemu.hardware.preset import Preset
+from mmaemu.ops.product import Product
 
 Case = tuple[tuple[str, ...], Product, dict[str, Any], Array]  # generators, their inputs, options, the right result
 

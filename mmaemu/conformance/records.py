@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from mmaemu.analysis.host import Array, Product, codes_of
 from mmaemu.arithmetic.formats import FORMATS, Format
+from mmaemu.arrays.host import Array, codes_of
 from mmaemu.conformance.checks import Check
-from mmaemu.files import written_whole
-from mmaemu.hardware import resolve_preset
+from mmaemu.hardware.chips import resolve_preset
+from mmaemu.ops.product import Product
+from mmaemu.runtime.files import written_whole
 
 FORMAT = "mmaemu record"
 FORMAT_VERSION = 1

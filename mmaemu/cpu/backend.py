@@ -8,7 +8,6 @@ import numpy as np
 from mmaemu import reference
 from mmaemu.arithmetic.formats import Codes
 from mmaemu.arithmetic.steps import Arithmetic
-from mmaemu.cpu.cores import get_num_threads
 from mmaemu.cpu.job import Job, prepare
 from mmaemu.cpu.layout import PANEL_VECTORS, Layout, Method
 from mmaemu.cpu.problem import Geometry, Problem
@@ -16,8 +15,9 @@ from mmaemu.cpu.selftest import self_test_case
 from mmaemu.cpu.target import CpuError, Target, host_target
 from mmaemu.cpu.threads import Arrays, run_job
 from mmaemu.cpu.tiling import arrange
-from mmaemu.floatmode import ieee_defaults
-from mmaemu.plan import Operands, Plan
+from mmaemu.plans.matmul import Operands, Plan
+from mmaemu.runtime.cores import get_num_threads
+from mmaemu.runtime.floatmode import ieee_defaults
 
 
 def run(plan: Plan, operands: Operands[Codes]) -> Codes:

@@ -7,9 +7,9 @@ from dataclasses import astuple
 from functools import cache
 from typing import Any
 
-from mmaemu.cache import cached
 from mmaemu.cpu.function import Function
 from mmaemu.cpu.target import Target, native_target
+from mmaemu.runtime.cache import cached
 
 # A fork waits for a compilation in progress, so that no child inherits LLVM half-way through one.
 _lock = threading.RLock()

@@ -29,12 +29,3 @@ def set_mode(f: Function, new: Operand) -> None:
     slot = f.array(U32, 1)
     f.store(f.integer(new).to(U32), slot)
     f.procedure("x86.sse.ldmxcsr", f.pointer(slot))
-
-
-def write_swap(target: Target) -> Function:
-    """swap(mode) sets the register and returns what it held."""
-    f = Function(target, 1)
-    previous = get_mode(f)
-    set_mode(f, f.parameters[0])
-    f.leave(previous)
-    return f

@@ -7,8 +7,9 @@ pitch. They run in the default mode, and read and write whole vectors.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import assert_never
 
-from mmaemu.arithmetic.epilogue import Scaling
+from mmaemu.arithmetic.epilogue import MultiplyAdd, RoundTo, Stage, ZeroWithScales, reads_scales
 from mmaemu.arithmetic.formats import FP32, Format
 from mmaemu.cpu.codes import code_type, decode, encode
 from mmaemu.cpu.function import Function
@@ -69,48 +70,51 @@ def write_regrow(target: Target) -> Function:
     return f
 
 
-def write_promote(target: Target, scaling: Scaling | None) -> Function:
+def write_promote(target: Target, stages: tuple[Stage, ...]) -> Function:
     """promote(..., chain, row_scales, column_scales): the chain joins the total."""
     f = Function(target, 7)
     total, chain, row_scales, column_scales = f.parameters[3:]
     for place in _places(f):
-        x, addend = place.read(chain), place.read(total)
-        y = _apply(scaling, x, *place.scales(row_scales, column_scales), addend) if scaling else addend + x
-        place.write(y, total)
+        values = {"total": place.read(total)}
+        if reads_scales(stages):
+            values["a"], values["b"] = place.scales(row_scales, column_scales)
+        place.write(_apply(stages, place.read(chain), values), total)
     return f
 
 
-def write_finish(target: Target, scaling: Scaling | None, bias: Format | None, rescaled: bool, out: Format) -> Function:
+def write_finish(target: Target, stages: tuple[Stage, ...], bias: Format | None, out: Format) -> Function:
     """finish(..., codes, row_scales, column_scales, biases, result_scales): the output's codes."""
     f = Function(target, 9)
     total, codes, row_scales, column_scales, biases, result_scales = f.parameters[3:]
     for place in _places(f):
-        y, addend = place.read(total), place.read(biases, bias) if bias else None
-        if scaling and scaling.addend == "reduce":
-            y += 0.0
-        if scaling and not scaling.per_run:
-            y = _scale_and_bias(scaling, y, *place.scales(row_scales, column_scales), addend)
-        elif addend is not None:
-            y += addend
-        if rescaled:
-            y *= place.read(result_scales)
-        place.write(encode(y, out), codes)
+        values = {"bias": place.read(biases, bias)} if bias else {}
+        if reads_scales(stages):
+            values["a"], values["b"] = place.scales(row_scales, column_scales)
+        if any(isinstance(stage, MultiplyAdd) and stage.factor == "result" for stage in stages):
+            values["result"] = place.read(result_scales)
+        place.write(encode(_apply(stages, place.read(total), values), out), codes)
     return f
 
 
-def _scale_and_bias(scaling: Scaling, total: Value, a: Value, b: Value, bias: Value | None) -> Value:
-    if scaling.addend == "bias" and bias is not None:
-        return _apply(scaling, total, a, b, bias)
-    y = _apply(scaling, total, a, b, total.like(0.0 if scaling.addend == "+0" else -0.0))
-    if scaling.addend == "reduce":
-        y = (a * b).equals(0.0).select(y.like(0.0), y)
-    return y if bias is None else y + bias
-
-
-def _apply(scaling: Scaling, x: Value, a: Value, b: Value, addend: Value) -> Value:
-    if scaling.order == "together":
-        return fma(x, a * b, addend)
-    return fma(x * a, b, addend) if scaling.order == "a_first" else fma(x * b, a, addend)
+def _apply(stages: tuple[Stage, ...], y: Value, values: dict[str, Value]) -> Value:
+    values = values | {"+0": y.like(0.0), "-0": y.like(-0.0)}
+    if reads_scales(stages):
+        values["ab"] = values["a"] * values["b"]
+    for stage in stages:
+        match stage:
+            case MultiplyAdd("1", addend):
+                y += values[addend]
+            case MultiplyAdd(factor, "-0"):
+                y *= values[factor]
+            case MultiplyAdd(factor, addend):
+                y = fma(y, values[factor], values[addend])
+            case ZeroWithScales():
+                y = values["ab"].equals(0.0).select(values["+0"], y)
+            case RoundTo(fmt):
+                y = decode(encode(y, fmt), fmt)
+            case _:
+                assert_never(stage)
+    return y
 
 
 def _places(f: Function) -> Iterator[Place]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from mmaemu.arithmetic.epilogue import ADD_TOTAL, reads_scales
 from mmaemu.arithmetic.order import ceil_div
 from mmaemu.cpu.advance import write_advance
 from mmaemu.cpu.compiler import address_of
@@ -15,7 +16,7 @@ from mmaemu.cpu.epilogue import write_finish, write_promote, write_regrow, write
 from mmaemu.cpu.function import Function
 from mmaemu.cpu.layout import Layout
 from mmaemu.cpu.problem import Problem, View
-from mmaemu.cpu.records import ARRAYS, Access, Settings, Turn
+from mmaemu.cpu.records import ARRAYS, Access, Settings
 from mmaemu.cpu.tiling import Tiling, choose_tiling, work_of
 from mmaemu.cpu.walk import write_walk
 
@@ -47,13 +48,10 @@ def prepare(problem: Problem, layout: Layout, most_threads: int) -> Job:
     plan, order, target = problem.plan, problem.plan.order, layout.target
     tiling = choose_tiling(problem, layout, most_threads)
     views = [problem.views.get(name, _ABSENT) for name in ARRAYS]
-    scaling = plan.scaling if "scale_a" in problem.views else None
-    per_run = bool(scaling and scaling.per_run)
-    bias = plan.bias if "bias" in problem.views else None
-    finish = scaling, bias, "scale_result" in problem.views, plan.out
+    epilogue, bias = plan.epilogue, plan.bias if "bias" in problem.views else None
     adapted = "c" in problem.views and not order.run and layout.adapts_c
     memory, scratch_size = _scratch_memory(problem, layout, tiling)
-    turns = _table([word for group in order.groups() for part in group for word in Turn(part, part == group[-1])])
+    turns = _table([word for turn in order.turns() for word in turn])
     settings = Settings(
         m=plan.m,
         n=plan.n,
@@ -65,9 +63,9 @@ def prepare(problem: Problem, layout: Layout, most_threads: int) -> Job:
         turns=ctypes.addressof(turns),
         block=plan.arithmetic.step.block,
         scale_block=plan.arithmetic.scale_block,
-        scales_per_run=per_run,
-        rows_per_scale=scaling.rows if scaling else 1,
-        columns_per_scale=scaling.columns if scaling else 1,
+        scales_per_run=reads_scales(epilogue.promotion),
+        rows_per_scale=epilogue.rows,
+        columns_per_scale=epilogue.columns,
         tasks=tiling.tasks,
         task_rows=tiling.rows,
         task_columns=tiling.columns,
@@ -76,9 +74,9 @@ def prepare(problem: Problem, layout: Layout, most_threads: int) -> Job:
         advance_mode=mode(target, toward_zero=not layout.step_for_step),
         start=kernel(write_start, target, plan.arithmetic.acc, adapted) if "c" in problem.views else 0,
         regrow=kernel(write_regrow, target) if adapted else 0,
-        promote=kernel(write_promote, target, scaling if per_run else None) if order.run else 0,
-        add=kernel(write_promote, target, None) if order.parts > 1 else 0,
-        finish=kernel(write_finish, target, *finish),
+        promote=kernel(write_promote, target, epilogue.promotion) if order.run else 0,
+        add=kernel(write_promote, target, (ADD_TOTAL,)) if order.parts > 1 else 0,
+        finish=kernel(write_finish, target, epilogue.ending, bias, plan.out),
         zeros=ctypes.addressof(_ZEROS),
         **memory,
     )

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mmaemu.arithmetic.epilogue import Scaling
 from mmaemu.cpu.records import ARRAYS
-from mmaemu.plan import Plan, Shape
+from mmaemu.plans.matmul import Plan, Shape
 
 # An array's shape, strides and bytes per code.
 Geometry = tuple[Shape, tuple[int, ...], int]
@@ -43,8 +42,9 @@ class Problem:
             _MIRROR.get(name, name): view._replace(strides=(*view.strides[:-2], view.strides[-1], view.strides[-2]))
             for name, view in self.views.items()
         }
-        scaling = plan.scaling and _mirrored(plan.scaling)
-        return Problem(replace(plan, arithmetic=arithmetic, m=plan.n, n=plan.m, scaling=scaling), views)
+        return Problem(
+            replace(plan, arithmetic=arithmetic, m=plan.n, n=plan.m, epilogue=plan.epilogue.mirrored()), views
+        )
 
     def folded(self) -> "Problem":
         """Members that share b become more rows of one product, so that b is decoded once for them all."""
@@ -56,7 +56,7 @@ class Problem:
             *outer, member, row, column = view.strides
             if name in _OF_COLUMNS:
                 fits = member == 0
-            elif name == "scale_a" and plan.scaling and plan.scaling.rows > 1:
+            elif name == "scale_a" and plan.epilogue.rows > 1:
                 fits = member == row == 0
             else:
                 row = member if plan.m == 1 else row
@@ -65,10 +65,3 @@ class Problem:
                 return self
             views[name] = view._replace(strides=(*outer, row, column))
         return Problem(replace(plan, batch=plan.batch[:-1], m=plan.m * count), views).folded()
-
-
-def _mirrored(scaling: Scaling) -> Scaling:
-    mirrored = replace(scaling, rows=scaling.columns, columns=scaling.rows)
-    if scaling.order == "together":
-        return mirrored
-    return replace(mirrored, order="b_first" if scaling.order == "a_first" else "a_first")

@@ -2,7 +2,7 @@
 
 from typing import Generic, NamedTuple, TypeVar
 
-from mmaemu.plan import Operands
+from mmaemu.plans.matmul import Operands
 
 Word = TypeVar("Word")
 
@@ -20,13 +20,6 @@ class Access(NamedTuple, Generic[Word]):
     size: Word
     row_stride: Word
     column_stride: Word
-
-
-class Turn(NamedTuple):
-    """A part, in the order of `Order.groups`."""
-
-    part: int
-    ends_group: bool
 
 
 class Settings(NamedTuple, Generic[Word]):

@@ -5,7 +5,7 @@ import numpy as np
 from mmaemu.arithmetic.formats import Codes, Format
 from mmaemu.arithmetic.order import Order, ceil_div
 from mmaemu.arithmetic.steps import Arithmetic
-from mmaemu.plan import Operands, Plan
+from mmaemu.plans.matmul import Operands, Plan
 
 ROWS, COLUMNS = 7, 24
 

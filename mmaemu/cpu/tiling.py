@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mmaemu.arithmetic.order import ceil_div
 from mmaemu.cpu.layout import PANEL_ROWS, Layout
 from mmaemu.cpu.problem import Problem
-from mmaemu.plan import Plan
+from mmaemu.plans.matmul import Plan
 
 # Copying and decoding a value of b costs about as much as this many products with it; likewise a.
 B_COST, A_COST = 6, 8

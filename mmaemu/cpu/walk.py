@@ -2,9 +2,10 @@
 
 from typing import cast
 
+from mmaemu.arithmetic.order import Turn
 from mmaemu.cpu.control import get_mode, mode, set_mode
 from mmaemu.cpu.function import Function
-from mmaemu.cpu.records import ARRAYS, CANCELLED, CLAIMED, FINISHED, Access, Settings, Turn
+from mmaemu.cpu.records import ARRAYS, CANCELLED, CLAIMED, FINISHED, Access, Settings
 from mmaemu.cpu.target import Target
 from mmaemu.cpu.values import I64, U32, Operand, Value
 
@@ -75,7 +76,7 @@ class Task:
             turn = Record(address, Turn._fields)
             self._part(turn.part, free.value)
             free.value += size
-            with f.when(turn.ends_group.differs(0)), f.repeat_while(lambda: free.value > first + size):
+            for _ in f.range(0, turn.additions):
                 free.value -= size
                 self._visit(job.add, free.value - size, free.value, 0, 0)
         self._finish(first)

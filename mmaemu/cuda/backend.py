@@ -8,9 +8,9 @@ from mmaemu.arrays.kind import DeviceKind
 from mmaemu.cuda import call, memory, selection
 from mmaemu.cuda.driver import current_index, on_device
 from mmaemu.cuda.kernel import CHUNK_BYTES
-from mmaemu.cuda.modules import Target
+from mmaemu.cuda.modules import Gpu
 from mmaemu.cuda.program import Program
-from mmaemu.plan import Operands, Plan
+from mmaemu.plans.matmul import Operands, Plan
 
 _MOST_PROGRAMS = 4096
 _programs: dict[tuple[Any, ...], Program] = {}
@@ -27,10 +27,10 @@ def run_in_place(plan: Plan, operands: Operands[Any], backend: str, kind: Device
     program = _programs.get(key)
     if program is None:
         selection.require_family(backend, plan.arithmetic, index)
-        target = Target.of(index)
-        choose = partial(selection.choose, backend, plan.arithmetic, target)
+        gpu = Gpu.of(index)
+        choose = partial(selection.choose, backend, plan.arithmetic, gpu)
         with on_device(index):
-            program = call.plan_program(plan, layouts, aligned, choose, target)
+            program = call.plan_program(plan, layouts, aligned, choose, gpu)
         if len(_programs) >= _MOST_PROGRAMS:
             _programs.clear()
         _programs[key] = program

@@ -6,7 +6,6 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from mmaemu.arithmetic.epilogue import Scaling
 from mmaemu.arithmetic.formats import E4M3, FP32, Codes, Format
 from mmaemu.arithmetic.order import Order
 from mmaemu.arithmetic.steps import Aligned
@@ -15,9 +14,9 @@ from mmaemu.cuda import memory
 from mmaemu.cuda.driver import current_index, make_wait, on_device
 from mmaemu.cuda.job import Job, Slot, View, row_major
 from mmaemu.cuda.kernel import Kernel
-from mmaemu.cuda.modules import Target
+from mmaemu.cuda.modules import Gpu
 from mmaemu.cuda.program import Program, elementwise, matmul_program
-from mmaemu.plan import Operands, Plan, Shape
+from mmaemu.plans.matmul import Operands, Plan, Shape
 
 Layout = tuple[Shape, Strides] | None
 Chooser = Callable[[Job], Kernel]
@@ -26,17 +25,17 @@ _FILLS_A_MULTIPROCESSOR = 1 << 15  # outputs
 
 
 def plan_program(
-    plan: Plan, layouts: Sequence[Layout], aligned: tuple[bool, bool], choose: Chooser, target: Target
+    plan: Plan, layouts: Sequence[Layout], aligned: tuple[bool, bool], choose: Chooser, gpu: Gpu
 ) -> Program:
     job = _job(plan, layouts)
-    if not prod(plan.shape) or (plan.k == 0 and Slot.C in job.views):
-        return elementwise("copy_c", job, target)
-    if _parts_may_be_runs(plan, target):
+    if not prod(plan.shape) or (plan.keeps_c and Slot.C in job.views):
+        return elementwise("copy_c", job, gpu)
+    if _parts_may_be_runs(plan, gpu):
         in_runs = replace(job, order=Order(plan.k, plan.k, run=job.order.stretch), c_starts_chain=Slot.C in job.views)
         kernel = choose(in_runs.merged())
         if not in_runs.c_starts_chain or kernel.holds_any_c or kernel.restores_totals:
-            return matmul_program(in_runs, kernel, aligned, target)
-    return matmul_program(job, choose(job.merged()), aligned, target)
+            return matmul_program(in_runs, kernel, aligned, gpu)
+    return matmul_program(job, choose(job.merged()), aligned, gpu)
 
 
 def run(program: Program, bases: list[int], shape: Shape, out: Format, kind: DeviceKind, place: Any, index: int,
@@ -60,19 +59,19 @@ def upload(operands: Operands[Codes], place: memory.Place) -> Operands[memory.De
 
 
 def prepare(
-    plan: Plan, operands: Operands[memory.DeviceArray], choose: Chooser, target: Target
+    plan: Plan, operands: Operands[memory.DeviceArray], choose: Chooser, gpu: Gpu
 ) -> Callable[[], memory.DeviceArray]:
     """A call on our own arrays with a given kernel, ready to be made any number of times."""
     place = operands.a.memory.place
     layouts = [None if array is None else (array.shape, array.strides) for array in operands]
     bases = [0 if array is None else array.memory.address for array in operands]
-    with on_device(target.index):
-        program = plan_program(plan, layouts, (True, True), choose, target)
+    with on_device(gpu.index):
+        program = plan_program(plan, layouts, (True, True), choose, gpu)
     return lambda: run(program, bases, plan.shape, plan.out, memory.KIND, place, *place, operands)
 
 
 def _job(plan: Plan, layouts: Sequence[Layout]) -> Job:
-    arithmetic, scaling, bias = plan.arithmetic, plan.scaling or Scaling(), plan.bias or FP32
+    arithmetic, scaling, bias = plan.arithmetic, plan.epilogue, plan.bias or FP32
     if arithmetic.a.size != arithmetic.b.size or (scaling.rows * scaling.columns).bit_count() != 1:
         raise ValueError(
             "on a GPU, a and b need codes of one width, and a scale 2^n rows or columns; pass backend='cpu'"
@@ -95,12 +94,12 @@ def _walkable(plan: Plan) -> Order:
     return order if order.parts > 1 else replace(order, stretch=order.k)
 
 
-def _parts_may_be_runs(plan: Plan, target: Target) -> bool:
+def _parts_may_be_runs(plan: Plan, gpu: Gpu) -> bool:
     """Whether to spare the parts their trip through memory, where the output alone keeps the GPU busy.
 
     Parts added first to last are runs promoted into a total from +0, since an Aligned step never gives -0.
     """
     order = plan.order
     first_to_last = order.parts > 1 and order.stretch * order.parts >= order.k and not (order.run or order.pairwise)
-    fills_the_gpu = prod(plan.shape) >= _FILLS_A_MULTIPROCESSOR * target.device.multiprocessors
+    fills_the_gpu = prod(plan.shape) >= _FILLS_A_MULTIPROCESSOR * gpu.device.multiprocessors
     return first_to_last and fills_the_gpu and isinstance(plan.arithmetic.step, Aligned)

@@ -6,7 +6,7 @@ from itertools import product
 
 from mmaemu.arithmetic.formats import FORMATS, FP16, FP32, Format
 from mmaemu.arithmetic.steps import Aligned, Arithmetic
-from mmaemu.hardware import PRESETS
+from mmaemu.hardware.chips import PRESETS
 
 INSTRUCTION_BYTES = 32  # along K
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from math import prod
 
-from mmaemu.arithmetic.epilogue import Scaling
+from mmaemu.arithmetic.epilogue import Epilogue, MultiplyAdd, RoundTo, reads_scales
 from mmaemu.arithmetic.formats import FP32, FP64, Format
 from mmaemu.arithmetic.order import Order, ceil_div
-from mmaemu.plan import Shape
+from mmaemu.plans.matmul import Shape
 
 BATCH_AXES = 3
 
@@ -62,7 +62,7 @@ class Job:
     shape: Shape
     views: dict[Slot, View]
     order: Order = field(default=Order(0, 1))
-    scaling: Scaling = field(default=Scaling())
+    epilogue: Epilogue = field(default=Epilogue())
     source: Format = FP32
     bias: Format = FP32
     out: Format = FP32
@@ -79,7 +79,7 @@ class Job:
             strides = {slot: view.strides[axis : axis + 2] for slot, view in job.views.items()}
             joins_rows = axis == len(job.shape) - 3
             may_join = not joins_rows or (
-                job.scaling.rows == 1 and not any(strides[slot][0] for slot in OF_B if slot in strides)
+                job.epilogue.rows == 1 and not any(strides[slot][0] for slot in OF_B if slot in strides)
             )
             if outer == 1 or (may_join and all(far == near * inner for far, near in strides.values())):
                 job = job._joined(axis, dropped=axis)
@@ -110,7 +110,7 @@ class Job:
         yield from job._cut(axis, middle, job.shape[axis]).pieces(fits)
 
     def _granules(self) -> Shape:
-        return (*[1] * (len(self.shape) - 2), self.scaling.rows, self.scaling.columns)
+        return (*[1] * (len(self.shape) - 2), self.epilogue.rows, self.epilogue.columns)
 
     def _cut(self, axis: int, start: int, stop: int) -> "Job":
         def moved(slot: Slot, view: View) -> View:
@@ -122,7 +122,7 @@ class Job:
 
     def packed(self) -> bytes:
         """The bytes of the C++ struct that follow its addresses and its constant."""
-        order, scaling, padding = self.order, self.scaling, BATCH_AXES + 2 - len(self.shape)
+        order, scaling, padding = self.order, self.epilogue, BATCH_AXES + 2 - len(self.shape)
         strides = []
         for slot in Slot:
             *batch, m, n, k = self.views[slot].strides if slot in self.views else [0] * (len(self.shape) + 1)
@@ -134,13 +134,22 @@ class Job:
             self.c_starts_chain,
             self.whole_chunks,
             self.b_across,
-            ("together", "a_first", "b_first").index(scaling.order),
-            scaling.per_run,
-            ("+0", "-0", "bias", "reduce").index(scaling.addend),
+            *_epilogue_fields(scaling),
             *(count.bit_length() - 1 for count in (scaling.rows, scaling.columns)),
         )
         formats = (number for fmt in (self.source, self.bias, self.out) for number in format_fields(fmt))
         return _FIXED.pack(*strides, self.part_stride, *numbers, *formats)
+
+
+def _epilogue_fields(epilogue: Epilogue) -> tuple[int, int, int]:
+    """`scale_order`, `per_run` and `addend` of job.cuh."""
+    if any(isinstance(stage, RoundTo) for stage in epilogue.ending):
+        raise ValueError("the GPU kernels do not round twice; pass backend='cpu'")
+    stages = [stage for stage in (*epilogue.promotion, *epilogue.ending) if isinstance(stage, MultiplyAdd)]
+    scaled = [stage for stage in stages if reads_scales((stage,))] or [MultiplyAdd("ab", "+0")]
+    reduced = epilogue.ending[:1] == (MultiplyAdd(addend="+0"),)
+    addend = 3 if reduced else ("+0", "-0", "bias", "total").index(scaled[-1].addend) % 3
+    return ("ab", "a", "b").index(scaled[0].factor), reads_scales(epilogue.promotion), addend
 
 
 _FIXED = struct.Struct(f"{len(Slot) * (BATCH_AXES + 2)}q q {BATCH_AXES + 15}i" + " 8i I f" * 3)

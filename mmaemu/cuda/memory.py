@@ -14,7 +14,7 @@ from mmaemu.arrays.kind import DeviceKind, Strides
 from mmaemu.cuda import transfer
 from mmaemu.cuda.driver import bindings, check, device_info, on_device
 from mmaemu.cuda.job import row_major
-from mmaemu.plan import Shape
+from mmaemu.plans.matmul import Shape
 
 _KEPT_BYTES = 256 << 20  # of freed memory, for the next call
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mmaemu.arguments import describe
 from mmaemu.arithmetic.formats import Format
+from mmaemu.arithmetic.order import Order
 from mmaemu.arrays import kind_of
 from mmaemu.cuda import call, selection
 from mmaemu.cuda.driver import device_info, on_device
@@ -18,10 +18,9 @@ from mmaemu.cuda.instructions import Instruction, instructions_of
 from mmaemu.cuda.job import Job, Slot, View
 from mmaemu.cuda.ladders import native_ladder
 from mmaemu.cuda.memory import DeviceArray, Place
-from mmaemu.cuda.modules import Target
+from mmaemu.cuda.modules import Gpu
 from mmaemu.cuda.program import elementwise
-from mmaemu.multiply import plan_matmul
-from mmaemu.plan import Operands, Plan
+from mmaemu.plans.matmul import Operands, Plan
 
 __all__ = ["Differences", "Instruction", "compare", "compare_every_c", "instructions", "run"]
 
@@ -66,25 +65,28 @@ def compare_every_c(instruction: Instruction, a: NDArray[Any], b: NDArray[Any]) 
 
 
 def _upload(instruction: Instruction, a: Any, b: Any, c: Any) -> tuple[Plan, Operands[DeviceArray]]:
-    shapes = describe(a, "a"), describe(b, "b"), None if c is None else describe(c, "c")
-    formats = instruction.a.name, instruction.b.name
-    plan = plan_matmul(*shapes, preset=instruction.preset, acc_dtype=instruction.acc.dtype, in_format=formats)
+    batch, (m, k), n = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
+    if b.shape[-2] != k or (a.itemsize, b.itemsize) != (instruction.a.size, instruction.b.size):
+        raise ValueError(f"{instruction} cannot multiply {a.dtype} {a.shape} by {b.dtype} {b.shape}")
+    if c is not None:
+        c = np.broadcast_to(c.view(instruction.acc.dtype), (*batch, m, n))
+    plan = Plan(instruction.arithmetic, batch, m, n, Order(k, max(k, 1)), instruction.acc)
     codes = Operands(*(None if array is None else kind_of(array).to_codes(array) for array in (a, b, c)))
     return plan, call.upload(codes, Place(instruction.index))  # type: ignore[arg-type]
 
 
 def _on_hardware(instruction: Instruction, plan: Plan, operands: Operands[DeviceArray]) -> Callable[[], DeviceArray]:
     smallest = native_ladder(plan.arithmetic, instruction.name)[-1]
-    return call.prepare(plan, operands, lambda job: smallest, Target.of(instruction.index))
+    return call.prepare(plan, operands, lambda job: smallest, Gpu.of(instruction.index))
 
 
 def _comparison(instruction: Instruction, plan: Plan, operands: Operands[DeviceArray]) -> Callable[[], tuple[int, int]]:
     """A function that gives the count of differing outputs, and the flat index of the first."""
     if prod(plan.shape) > _MOST_COMPARED:
         raise ValueError(f"at most {_MOST_COMPARED} outputs are compared at a time; make several calls")
-    target = Target.of(instruction.index)
+    gpu = Gpu.of(instruction.index)
     hardware = _on_hardware(instruction, plan, operands)
-    model = call.prepare(plan, operands, partial(selection.choose, "plain", plan.arithmetic, target), target)
+    model = call.prepare(plan, operands, partial(selection.choose, "plain", plan.arithmetic, gpu), gpu)
 
     def differences() -> tuple[int, int]:
         tally = DeviceArray.from_numpy(np.array([0, _MOST_COMPARED], np.uint32), instruction.index)
@@ -102,7 +104,7 @@ def _over_elements(entry: str, arrays: dict[Slot, DeviceArray], fmt: Format, con
     job = Job((1, prod(first.shape)), {slot: View(slot, (0, fmt.size, 0)) for slot in arrays}, source=fmt, out=fmt)
     bases = [arrays[slot].memory.address if slot in arrays else 0 for slot in Slot]
     with on_device(index):
-        elementwise(entry, job, Target.of(index)).enqueue(bases, 0, constant)
+        elementwise(entry, job, Gpu.of(index)).enqueue(bases, 0, constant)
 
 
 def _place_of(index: int, plan: Plan) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from mmaemu.arithmetic.order import ceil_div
 from mmaemu.cuda.driver import bindings, check
 from mmaemu.cuda.job import ARGUMENT, Job, Slot, View, row_major
 from mmaemu.cuda.kernel import CHUNK_BYTES, Kernel
-from mmaemu.cuda.modules import Target, function
+from mmaemu.cuda.modules import Gpu, function
 from mmaemu.cuda.source import kernel_source, support_source
 
 MOST_SCRATCH = 512 << 20
@@ -63,15 +63,15 @@ class Program:
             check(launch_kernel(handle, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, _argument.address, 0))
 
 
-def elementwise(entry: str, job: Job, target: Target) -> Program:
+def elementwise(entry: str, job: Job, gpu: Gpu) -> Program:
     """A support kernel over every element of the job's shape."""
     pieces = job.pieces(lambda piece: prod(piece.shape) <= _MOST_ELEMENTS) if prod(job.shape) else ()
-    return Program(tuple(_support(entry, piece, prod(piece.shape), target) for piece in pieces))
+    return Program(tuple(_support(entry, piece, prod(piece.shape), gpu) for piece in pieces))
 
 
-def matmul_program(job: Job, kernel: Kernel, aligned: tuple[bool, bool], target: Target) -> Program:
+def matmul_program(job: Job, kernel: Kernel, aligned: tuple[bool, bool], gpu: Gpu) -> Program:
     """`aligned` says whether a and b start on a chunk's boundary."""
-    handle = function(kernel_source(kernel), "matmul", target)
+    handle = function(kernel_source(kernel), "matmul", gpu)
 
     def fits(piece: Job) -> bool:
         return prod(piece.shape) <= _MOST_ELEMENTS and _Stages(piece, kernel, aligned).scratch_bytes <= MOST_SCRATCH
@@ -79,12 +79,12 @@ def matmul_program(job: Job, kernel: Kernel, aligned: tuple[bool, bool], target:
     pieces = [_Stages(piece, kernel, aligned) for piece in job.pieces(fits)]
     launches = []
     for piece in pieces:
-        launches += [_align_rows(copy, target) for copy in piece.copies]
+        launches += [_align_rows(copy, gpu) for copy in piece.copies]
         work = piece.job
         shared_bytes = kernel.shared_bytes(promotes=bool(work.order.run))
         launches.append(_launch(handle, thread_blocks(work, kernel), kernel.threads, shared_bytes, work))
         if work.order.parts > 1:
-            launches.append(_support("add_parts", work, prod(work.shape), target))
+            launches.append(_support("add_parts", work, prod(work.shape), gpu))
     return Program(tuple(launches), max(piece.scratch_bytes for piece in pieces))
 
 
@@ -157,16 +157,16 @@ class _Stages:
         return view
 
 
-def _align_rows(job: Job, target: Target) -> Launch:
+def _align_rows(job: Job, gpu: Gpu) -> Launch:
     """A thread block takes 32 rows x 8 sectors, and holds each row with one chunk of padding."""
     *batch, rows, _ = job.shape
     blocks = prod(batch) * ceil_div(rows, 32) * ceil_div(job.order.k * job.source.size, 8 * _SECTOR_BYTES)
     shared_bytes = 32 * (8 * _SECTOR_BYTES + CHUNK_BYTES)
-    return _launch(function(support_source(), "align_rows", target), blocks, _SUPPORT_THREADS, shared_bytes, job)
+    return _launch(function(support_source(), "align_rows", gpu), blocks, _SUPPORT_THREADS, shared_bytes, job)
 
 
-def _support(entry: str, job: Job, elements: int, target: Target) -> Launch:
-    handle = function(support_source(), entry, target)
+def _support(entry: str, job: Job, elements: int, gpu: Gpu) -> Launch:
+    handle = function(support_source(), entry, gpu)
     return _launch(handle, ceil_div(elements, _SUPPORT_THREADS), _SUPPORT_THREADS, 0, job)
 
 

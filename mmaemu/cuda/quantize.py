@@ -8,7 +8,7 @@ from mmaemu.arrays.kind import DeviceKind
 from mmaemu.cuda import call
 from mmaemu.cuda.driver import on_device
 from mmaemu.cuda.job import Job, Slot, View, row_major
-from mmaemu.cuda.modules import Target
+from mmaemu.cuda.modules import Gpu
 from mmaemu.cuda.program import Program, elementwise
 
 
@@ -19,17 +19,17 @@ def quantize_in_place(
     stream, shape = kind.stream(place), tuple(x.shape)
     arrays = {Slot.C: x} if isinstance(scale, float) else {Slot.C: x, Slot.BIAS: scale}
     layouts = tuple((tuple(array.shape), kind.strides(array)) for array in arrays.values())
-    program = _program(layouts, source, scale_format, out, Target.of(index))
+    program = _program(layouts, source, scale_format, out, Gpu.of(index))
     bases = [kind.pointer(arrays[slot], stream) if slot in arrays else 0 for slot in range(Slot.OUT)]  # type: ignore[index]
     constant = scale if isinstance(scale, float) else 0.0
     return call.run(program, bases, shape, out, kind, place, index, stream, (x, scale), constant)
 
 
 @lru_cache(maxsize=1024)
-def _program(layouts: tuple[Any, ...], source: Format, scale: Format, out: Format, target: Target) -> Program:
+def _program(layouts: tuple[Any, ...], source: Format, scale: Format, out: Format, gpu: Gpu) -> Program:
     shape = (1, 1, *layouts[0][0])
     views = {Slot.OUT: View.of(Slot.OUT, shape, row_major(shape), out.size, len(shape) - 2)}
     for slot, fmt, (lengths, strides) in zip((Slot.C, Slot.BIAS), (source, scale), layouts, strict=False):
         views[slot] = View.of(slot, lengths, strides, fmt.size, len(shape) - 2)
-    with on_device(target.index):
-        return elementwise("quantize", Job(shape, views, source=source, bias=scale, out=out), target)
+    with on_device(gpu.index):
+        return elementwise("quantize", Job(shape, views, source=source, bias=scale, out=out), gpu)

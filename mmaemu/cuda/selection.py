@@ -7,7 +7,6 @@ from math import inf
 
 import numpy as np
 
-from mmaemu import cache
 from mmaemu.arithmetic.order import Order, ceil_div
 from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.cuda import call, selftest
@@ -17,11 +16,12 @@ from mmaemu.cuda.job import Job
 from mmaemu.cuda.kernel import Kernel
 from mmaemu.cuda.ladders import MAX_BLOCK, WHAT_THEY_SERVE, ladder
 from mmaemu.cuda.memory import Place
-from mmaemu.cuda.modules import Target
-from mmaemu.cuda.once import once
+from mmaemu.cuda.modules import Gpu
 from mmaemu.cuda.program import thread_blocks
 from mmaemu.cuda.source import kernel_source
-from mmaemu.plan import FAMILIES, Operands, Plan
+from mmaemu.plans.matmul import FAMILIES, Operands, Plan
+from mmaemu.runtime import cache
+from mmaemu.runtime.once import once
 
 
 def families(arithmetic: Arithmetic, index: int = 0) -> tuple[str, ...]:
@@ -40,19 +40,19 @@ def require_family(family: str, arithmetic: Arithmetic, index: int) -> None:
         )
 
 
-def choose(backend: str, arithmetic: Arithmetic, target: Target, job: Job) -> Kernel:
+def choose(backend: str, arithmetic: Arithmetic, gpu: Gpu, job: Job) -> Kernel:
     """A named family's kernel or an error; for "auto" and "cuda", the fastest that has passed its self-test."""
 
     def tested(family: str) -> Kernel:
-        kernel = best_tile(ladder(family, arithmetic, target.device.arch), job, target.device)
-        selftest.require_pass(kernel, target)
+        kernel = best_tile(ladder(family, arithmetic, gpu.device.arch), job, gpu.device)
+        selftest.require_pass(kernel, gpu)
         return kernel
 
     if backend in FAMILIES:
         return tested(backend)
     for rivals in (("native",), ("tensor", "fma")):
         usable = []
-        for family in (family for family in rivals if family in families(arithmetic, target.index)):
+        for family in (family for family in rivals if family in families(arithmetic, gpu.index)):
             try:
                 with suppress(NoCompilerError):
                     usable.append(tested(family))
@@ -60,7 +60,7 @@ def choose(backend: str, arithmetic: Arithmetic, target: Target, job: Job) -> Ke
                 warnings.warn(f"{error}. A slower kernel gives the right bits instead.", RuntimeWarning, stacklevel=1)
         if usable:
             # Which of these is faster depends on the GPU's ratio of tensor cores to CUDA cores.
-            return usable[0] if len(usable) == 1 else min(usable, key=lambda kernel: _time(kernel, job, target))
+            return usable[0] if len(usable) == 1 else min(usable, key=lambda kernel: _time(kernel, job, gpu))
     return tested("plain")
 
 
@@ -78,27 +78,27 @@ def _load(kernel: Kernel, job: Job, device: DeviceInfo) -> float:
     return blocks * max(tile.crowd / at_once, 1) * tile.m * tile.n
 
 
-def _time(kernel: Kernel, job: Job, target: Target) -> float:
-    return _load(kernel, job, target.device) * _time_per_output(kernel, target)
+def _time(kernel: Kernel, job: Job, gpu: Gpu) -> float:
+    return _load(kernel, job, gpu.device) * _time_per_output(kernel, gpu)
 
 
 @once
-def _time_per_output(kernel: Kernel, target: Target) -> float:
+def _time_per_output(kernel: Kernel, gpu: Gpu) -> float:
     """Measured once for each kind of GPU, with every multiprocessor busy."""
-    device = target.device
+    device = gpu.device
     key = f"time {kernel_source(kernel).digest} {device.name} {device.driver_version}"
-    return float(cache.cached(key, lambda: repr(_measure(kernel, target)).encode()))
+    return float(cache.cached(key, lambda: repr(_measure(kernel, gpu)).encode()))
 
 
-def _measure(kernel: Kernel, target: Target) -> float:
+def _measure(kernel: Kernel, gpu: Gpu) -> float:
     cu, tile, k = bindings(), kernel.tile, 2048
-    members = 2 * tile.resident * target.device.multiprocessors
+    members = 2 * tile.resident * gpu.device.multiprocessors
     plan = Plan(kernel.arithmetic, (members,), tile.m, tile.n, Order(k, k), kernel.arithmetic.acc)
     finite = np.random.default_rng(0).integers(0, 256, (tile.m + tile.n, k), np.uint8) & 0xBF
     a = np.broadcast_to(finite[: tile.m], (members, tile.m, k))
     with private_stream() as stream:
-        operands = call.upload(Operands(a, finite[tile.m :].T), Place(target.index, stream))
-        multiply = call.prepare(plan, operands, lambda job: kernel, target)
+        operands = call.upload(Operands(a, finite[tile.m :].T), Place(gpu.index, stream))
+        multiply = call.prepare(plan, operands, lambda job: kernel, gpu)
         events = [check(cu.cuEventCreate(0)) for _ in range(5)]
         for event in events:
             multiply()

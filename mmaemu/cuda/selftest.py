@@ -13,24 +13,24 @@ from mmaemu.cuda.driver import private_stream
 from mmaemu.cuda.errors import SelfTestError
 from mmaemu.cuda.kernel import Kernel
 from mmaemu.cuda.memory import Place
-from mmaemu.cuda.modules import Target
-from mmaemu.cuda.once import once
-from mmaemu.plan import Operands, Plan
+from mmaemu.cuda.modules import Gpu
+from mmaemu.plans.matmul import Operands, Plan
+from mmaemu.runtime.once import once
 
 _M, _N, _K = 7, 9, 176
 
 
-def require_pass(kernel: Kernel, target: Target) -> None:
-    wrong, outputs = outcome(kernel, target)
+def require_pass(kernel: Kernel, gpu: Gpu) -> None:
+    wrong, outputs = outcome(kernel, gpu)
     if wrong:
         raise SelfTestError(
-            f"the kernel {kernel} failed its self-test on the {target.device.name}: {wrong} of {outputs} outputs "
+            f"the kernel {kernel} failed its self-test on the {gpu.device.name}: {wrong} of {outputs} outputs "
             "differ from the reference. Pass backend='auto' or another kernel, and please report this GPU"
         )
 
 
 @once
-def outcome(kernel: Kernel, target: Target) -> tuple[int, int]:
+def outcome(kernel: Kernel, gpu: Gpu) -> tuple[int, int]:
     """How many outputs are wrong, of how many.
 
     The reference is run on a few rows and columns, which are then repeated to reach past one tile.
@@ -43,15 +43,15 @@ def outcome(kernel: Kernel, target: Target) -> tuple[int, int]:
             assert c is not None
             operands = Operands(a[:, rows], b[..., columns], c[:, rows][..., columns], *scales)
             enlarged = replace(plan, m=len(rows), n=len(columns))
-            got = _result(enlarged, operands, kernel, target, stream)
+            got = _result(enlarged, operands, kernel, gpu, stream)
             wrong += int(np.count_nonzero(got != want[:, rows][..., columns]))
             outputs += got.size
     return wrong, outputs
 
 
-def _result(plan: Plan, operands: Operands[Codes], kernel: Kernel, target: Target, stream: int) -> Codes:
-    on_gpu = call.upload(operands, Place(target.index, stream))
-    return call.prepare(plan, on_gpu, lambda job: kernel, target)().numpy().view(plan.out.code_dtype)
+def _result(plan: Plan, operands: Operands[Codes], kernel: Kernel, gpu: Gpu, stream: int) -> Codes:
+    on_gpu = call.upload(operands, Place(gpu.index, stream))
+    return call.prepare(plan, on_gpu, lambda job: kernel, gpu)().numpy().view(plan.out.code_dtype)
 
 
 @once

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-from mmaemu.cpu.cores import get_num_threads
 from mmaemu.cuda.driver import bindings, check, current_index, primary_context
+from mmaemu.runtime.cores import get_num_threads
 
 _PIECE_BYTES = 4 << 20
 _MOST_THREADS = 8

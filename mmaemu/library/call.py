@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from mmaemu.arguments import Description, describe, planned
-from mmaemu.conversions import converted
 from mmaemu.dispatch import execute
+from mmaemu.hardware.preset import Preset
 from mmaemu.library.planning import NUMBER, plan_scaled_mm
 from mmaemu.library.recipes import Recipe
 from mmaemu.library.split_table import SplitTable
-from mmaemu.plan import Operands
-from mmaemu.preset import Preset
+from mmaemu.ops.arguments import Description, describe, planned
+from mmaemu.ops.conversions import converted
+from mmaemu.plans.matmul import Operands
 
 _NUMBERS = (float, int, np.floating, np.integer)
 _LISTS = (list, tuple)

@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from mmaemu import arguments
-from mmaemu.arguments import Description
 from mmaemu.arithmetic.formats import BF16, FP16, FP32, INPUT_FORMATS, Format, as_format, dtype_name
 from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arithmetic.steps import Arithmetic
-from mmaemu.conversions import Conversions, dropped, from_number, reshaped, swizzled_size, unswizzled
-from mmaemu.hardware import resolve_preset
+from mmaemu.hardware.chips import resolve_preset
+from mmaemu.hardware.preset import Preset
 from mmaemu.library.recipes import Recipe, resolve_recipe
 from mmaemu.library.scales import BLOCK, LAYOUTS, find_layout, scale_shapes
+from mmaemu.library.scaling import epilogue_of
 from mmaemu.library.split_table import SplitTable, Variant
 from mmaemu.library.splits import checked_split_k, look_up_split
-from mmaemu.plan import Plan, Shape
-from mmaemu.preset import Preset
+from mmaemu.ops import arguments
+from mmaemu.ops.arguments import Description
+from mmaemu.ops.conversions import Conversions, dropped, from_number, reshaped, swizzled_size, unswizzled
+from mmaemu.plans.matmul import Plan, Shape
 
 NUMBER: Description = ("number", ())  # a scale given as a Python or NumPy number
 SMALLEST_TILE = 64  # of K, in any library: no more than this cannot be split. An RTX 4060 does split K = 128.
@@ -91,7 +92,8 @@ def plan_scaled_mm(
     if scaling is None or (scaling.per_run and call.k == 0):  # without a run there is no scale to read
         scaling = None
         conversions.update(scale_a=dropped, scale_b=dropped)
-    return Plan(arithmetic, call.batch, call.m, call.n, order, out, scaling, bias_format, hardware), conversions
+    epilogue = epilogue_of(scaling, bias is not None, scale_result is not None and out not in WIDE_FORMATS)
+    return Plan(arithmetic, call.batch, call.m, call.n, order, out, epilogue, bias_format, hardware), conversions
 
 
 def _out_format(out_dtype: Any, default: Format) -> Format:

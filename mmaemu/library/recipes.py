@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from mmaemu.arguments import MAX_K, positive_int
-from mmaemu.arithmetic.epilogue import Scaling
 from mmaemu.arithmetic.order import Order
+from mmaemu.hardware.preset import Evidence
 from mmaemu.library.scales import BLOCK, LAYOUTS
+from mmaemu.library.scaling import Scaling
 from mmaemu.library.split_table import Origin, SplitTable
 from mmaemu.library.splits import SHIPPED
-from mmaemu.preset import Evidence
+from mmaemu.ops.arguments import MAX_K, positive_int
 
 
 @dataclass(frozen=True)

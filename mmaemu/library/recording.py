@@ -5,10 +5,10 @@ from itertools import product
 
 import numpy as np
 
-from mmaemu.arguments import MAX_K, MAX_SIDE, positive_int
 from mmaemu.arithmetic.order import ceil_div
-from mmaemu.hardware import resolve_preset
+from mmaemu.hardware.chips import resolve_preset
 from mmaemu.library.split_table import MAX_BYTES, Origin, Sheet, SplitTable, Variant
+from mmaemu.ops.arguments import MAX_K, MAX_SIDE, positive_int
 
 TORCH_WORKSPACE = 1 << 20
 USUAL_VARIANTS = tuple(

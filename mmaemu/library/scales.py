@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from math import prod
 
-from mmaemu.arithmetic.epilogue import Scaling
 from mmaemu.arithmetic.order import ceil_div
-from mmaemu.plan import Shape
+from mmaemu.library.scaling import Scaling
+from mmaemu.plans.matmul import Shape
 
 BLOCK = 128
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mmaemu.files import written_whole
+from mmaemu.runtime.files import written_whole
 
 FORMAT = "mmaemu split table"
 VERSION = 1

@@ -4,16 +4,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from mmaemu.arguments import MAX_SPLIT, positive_int
-from mmaemu.card_names import card_of
-from mmaemu.hardware import PRESETS, resolve_preset
+from mmaemu.errors import NotReproducibleError
+from mmaemu.hardware.card_names import card_of
+from mmaemu.hardware.chips import PRESETS, resolve_preset
+from mmaemu.hardware.preset import Preset
 from mmaemu.library.split_table import SplitTable, Variant
-from mmaemu.preset import Preset
+from mmaemu.ops.arguments import MAX_SPLIT, positive_int
 
 SHIPPED = {name: Path(__file__).parent / "tables" / f"{name}.npz" for name in ("h100-1mib", "h100-32mib")}
 
 
-class UnknownSplitError(ValueError):
+class UnknownSplitError(NotReproducibleError):
     """Nothing recorded says into how many parts the library would cut K for this call."""
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from mmaemu.arithmetic.formats import BY_DTYPE, Codes, Format, dtype_name
 from mmaemu.arrays import kind_of
-from mmaemu.floatmode import ieee_defaults
+from mmaemu.runtime.floatmode import ieee_defaults
 
 
 def assert_bitwise_equal(got: Any, want: Any, *, names: tuple[str, str] = ("got", "want"), note: str = "") -> None:

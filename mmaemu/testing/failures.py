@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from mmaemu.analysis import identify, triton_fp16
 from mmaemu.analysis.blackbox import BlackBox, Sizes, resized
-from mmaemu.analysis.host import Array, Product, codes_of, differs
 from mmaemu.arithmetic.epilogue import output_codes
 from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arithmetic.steps import Arithmetic
-from mmaemu.floatmode import ieee_defaults
+from mmaemu.arrays.host import Array, codes_of, differs
+from mmaemu.ops.product import Product
+from mmaemu.runtime.floatmode import ieee_defaults
 from mmaemu.testing.bitwise import describe_difference
 
 MAX_TRIALS = 600  # calls of the kernel while shrinking
@@ -58,7 +59,7 @@ class Comparison:
         want, out = model.compute(**self.options), self.box.out
         got = self.box(product)
         with ieee_defaults(), np.errstate(all="ignore"):
-            want = output_codes(want.astype(np.float64), out, None).view(out.dtype)
+            want = output_codes(want.astype(np.float64), out).view(out.dtype)
             wrong = codes_of(got) != codes_of(want) if self.nan_payloads else differs(got, want)
             return Outcome(product, got, want, wrong if self.specials else wrong & np.isfinite(want))
 

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from mmaemu import arguments, generators
+from mmaemu import generators
 from mmaemu.analysis.blackbox import BlackBox, Sizes, WrongOutputError, as_sizes, input_formats
-from mmaemu.analysis.host import Array, Product
 from mmaemu.arithmetic.formats import SCALE_FORMATS, Format, as_format
 from mmaemu.arithmetic.steps import Aligned, Grouped, LateAdd
-from mmaemu.hardware import resolve_preset
-from mmaemu.preset import Preset
+from mmaemu.arrays.host import Array
+from mmaemu.hardware.chips import resolve_preset
+from mmaemu.hardware.preset import Preset
+from mmaemu.ops import arguments
+from mmaemu.ops.product import Product
 from mmaemu.testing.failures import Comparison, explain
 
 # One block; ragged edges; tiles of several kinds; and a K past twice the longest promotion interval in use.

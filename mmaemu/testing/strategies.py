@@ -6,12 +6,13 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
-from mmaemu import arguments, generators
+from mmaemu import generators
 from mmaemu.analysis.blackbox import Sizes, as_sizes, input_formats
-from mmaemu.analysis.host import Array
 from mmaemu.arithmetic.formats import FP32, Format, as_format
+from mmaemu.arrays.host import Array
 from mmaemu.generators import Case
-from mmaemu.hardware import PRESETS, resolve_preset
+from mmaemu.hardware.chips import PRESETS, resolve_preset
+from mmaemu.ops import arguments
 
 __all__ = ["arrays", "cases", "operands", "presets", "shapes"]
 

@@ -1,7 +1,7 @@
 """torch integration: `emulate`, the custom operators, and FP8 linear layers. Importing this imports torch."""
 
-from mmaemu import emulate
 from mmaemu.torch.convert import convert_linears
+from mmaemu.torch.emulation import emulate
 from mmaemu.torch.linear import Fp8Linear
 from mmaemu.torch.options import encode_options
 

@@ -2,19 +2,25 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import _GeneratorContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mmaemu.hardware.preset import Preset
 from mmaemu.torch import operators
-from mmaemu.torch.options import activated, active_options
+from mmaemu.torch.options import activated, active_options, encode_options
 from mmaemu.torch.tracing import Rewrite, rewriting_compiled_code, watch_compiled_calls
 
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _installing = threading.Lock()
+
+
+def emulate(preset: str | Preset = "hopper", **options: Any) -> "_GeneratorContextManager[None]":
+    """The block of `mmaemu.emulate`."""
+    return rerouted(encode_options(preset, **options))
 
 
 @contextmanager

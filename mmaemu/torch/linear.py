@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mmaemu.arithmetic.formats import E4M3, E4M3FNUZ
-from mmaemu.hardware import resolve_preset
+from mmaemu.hardware.chips import resolve_preset
 from mmaemu.torch import operators
 from mmaemu.torch.fp8_scaling import SCALINGS, from_fp8, padded, to_fp8
 from mmaemu.torch.options import encode_options, require_call

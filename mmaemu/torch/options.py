@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from mmaemu.arguments import instruction
 from mmaemu.arithmetic.formats import as_format
 from mmaemu.dispatch import long_name
-from mmaemu.hardware import resolve_preset
+from mmaemu.hardware.chips import resolve_preset
+from mmaemu.hardware.preset import Preset
 from mmaemu.library import Recipe, SplitTable, resolve_recipe
 from mmaemu.library.splits import checked_split_k
-from mmaemu.preset import Preset
+from mmaemu.ops.arguments import instruction
 
 
 class _ThreadState(threading.local):

@@ -5,7 +5,7 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from typing import Any
 
-from mmaemu.preset import Preset
+from mmaemu.hardware.preset import Preset
 
 __all__ = ["install"]
 

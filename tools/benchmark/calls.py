@@ -14,7 +14,7 @@ from benchmark.libraries import UnavailableError
 from benchmark.problems import Problem
 from mmaemu.arithmetic.formats import FORMATS, dtype_name
 from mmaemu.arrays import kind_of
-from mmaemu.plan import Operands
+from mmaemu.plans.matmul import Operands
 
 Repeat = Callable[[int], Any]  # makes the call so many times and returns the last result
 

@@ -10,7 +10,7 @@ from benchmark.problems import CPU_KERNELS, LAYERS, Problem, Run, peer_of, run_o
 from benchmark.rows import Row, Target, with_baselines
 from mmaemu.arithmetic.formats import FORMATS, INPUT_FORMATS
 from mmaemu.dispatch import BACKENDS, SHORT_NAMES
-from mmaemu.plan import FAMILIES
+from mmaemu.plans.matmul import FAMILIES
 
 RIVALS = ("cublas", "numpy", "peer:reference", "peer:h1", "peer:h4", "peer:v1", "peer:v4", "peer:v9")
 

@@ -12,7 +12,7 @@ import mmaemu
 from benchmark.problems import BLOCK_SCALES, Problem
 from mmaemu import generators
 from mmaemu.arithmetic.formats import FORMATS
-from mmaemu.plan import Operands
+from mmaemu.plans.matmul import Operands
 
 Array = NDArray[Any]
 

@@ -7,7 +7,7 @@ from string import Template
 from benchmark import report, results, timing, units
 from benchmark.results import Record
 from benchmark.sweep import GROUPS
-from mmaemu.files import written_whole
+from mmaemu.runtime.files import written_whole
 
 COLUMNS = ("kernel", "preset", "MxKxN", "variant", "median", "a call", "against targets")
 KERNEL_COLUMNS = (*COLUMNS[:-1], "spread", "MAC/clk/SM", "MHz", "throttle", COLUMNS[-1])

@@ -18,7 +18,7 @@ from benchmark import ROOT
 from benchmark.gpu import Gpu
 from benchmark.problems import Run
 from benchmark.rows import Row
-from mmaemu.files import written_whole
+from mmaemu.runtime.files import written_whole
 
 FORMAT, VERSION = "mmaemu benchmark", 1
 Record = dict[str, Any]

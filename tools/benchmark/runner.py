@@ -19,7 +19,7 @@ from benchmark.operands import make_operands
 from benchmark.peer import Peer
 from benchmark.problems import Problem, Run
 from benchmark.samples import Sample, reference_sample
-from mmaemu.plan import Operands
+from mmaemu.plans.matmul import Operands
 
 Figures = dict[str, Any]  # always has "status": "ok", "mismatch", "failed" or "skipped"
 

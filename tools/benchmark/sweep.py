@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmark.problems import LAYERS, Problem, Run, peer_of, run_of
 from benchmark.rows import Row, Target
-from mmaemu.plan import FAMILIES
+from mmaemu.plans.matmul import FAMILIES
 
 Entries = Iterator[tuple[Run, list[Target]]]
 

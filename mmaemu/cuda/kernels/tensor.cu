@@ -3,7 +3,7 @@
 // An FP16 MMA cuts each product toward zero, 24 or 25 bits below its largest term. With the anchor as that term, this
 // is the emulated unit's `align`. The MMA's result keeps only 23 bits, so each product is fed in 2 or 4 times: the sum
 // is then a multiple of the last place, and nothing more is lost. This rests on undocumented behaviour, which the
-// self-test checks on each device; tests/test_cuda_methods.py proves it against the hosts' presets.
+// self-test checks on each device; tests/cuda/test_methods.py proves it against the hosts' presets.
 #include "anchor.cuh"
 
 constexpr int kCopyBits = __CUDA_ARCH__ >= 900 ? 2 : 1;

@@ -1,0 +1,1 @@
+"""The calls that model instructions alone: arguments in, a plan out."""

@@ -1,0 +1,157 @@
+"""`mmaemu.matmul`: one instruction family, chained along K."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from mmaemu.arithmetic.formats import E2M1, Format, dtype_name
+from mmaemu.arithmetic.order import SPLIT_TILE_BYTES, Order
+from mmaemu.arithmetic.steps import Arithmetic
+from mmaemu.dispatch import execute, long_name
+from mmaemu.hardware.chips import resolve_preset
+from mmaemu.hardware.preset import Preset
+from mmaemu.ops import arguments
+from mmaemu.ops.arguments import Description, any_lazy, describe, planned
+from mmaemu.ops.conversions import converted
+from mmaemu.plans.matmul import Operands, Plan
+
+Options = tuple[Any, ...]  # those of `plan_matmul`, from `preset` on
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    preset: str | Preset = "hopper",
+    acc_dtype: Any = np.float32,
+    promote_every: int | None = None,
+    split_k: int = 1,
+    in_format: Any = None,
+    block_scales: tuple[Any, Any] | None = None,
+    backend: str = "auto",
+    scale_format: Any = None,
+) -> Any:
+    """The exact bits of `a @ b + c` on the tensor cores of `preset`, as the inputs' array kind on their device.
+
+    Shapes follow `numpy.matmul`, and the dtypes name the formats: nothing is rounded on the way in. Dask
+    arrays give a lazy result, and torch's packed FP4 counts as two values along K.
+
+    preset          A preset, card or architecture name, or an `mmaemu.Preset`.
+    acc_dtype       float32 or float16: the dtype of the accumulator, of `c` and of the result.
+    promote_every   Restart the chain every so many values of K, adding each to a float32 total. cuBLAS's slow
+                    accumulation is 128.
+    split_k         Cut K into this many parts, of whole 128-byte tiles, and add their results in float32.
+    in_format       "tf32" to admit float32; or a format, or a pair of them, to read unsigned integers as raw codes.
+    block_scales    (scale_a [..., M, K/g], scale_b [..., K/g, N]) for Blackwell's MX and NVFP4 instructions.
+    backend         "auto", "reference", "cpu", "cuda" or one kernel. All give the same bits; none falls back.
+    scale_format    "e8m0" or "e4m3", to read uint8 block scales as raw codes.
+    """
+    if block_scales is None:
+        operands = Operands(a, b, c)
+    elif isinstance(block_scales, tuple | list) and len(block_scales) == 2 and all(s is not None for s in block_scales):
+        operands = Operands(a, b, c, *block_scales)
+    else:
+        raise TypeError("block_scales must be a pair of arrays: (scale_a, scale_b)")
+    if isinstance(in_format, list):
+        in_format = tuple(in_format)
+    options = (preset, acc_dtype, promote_every, split_k, in_format, scale_format)
+    if any_lazy(operands):
+        return _multiply_lazily(operands, options, backend)
+    return _multiply(operands, options, backend)
+
+
+def _multiply(operands: Operands[Any], options: Options, backend: str) -> Any:
+    a, b = describe(operands.a, "a"), describe(operands.b, "b")
+    if len(a[1]) < 2 or len(b[1]) < 2:
+        return _with_vectors(operands, partial(_multiply, options=options, backend=backend))
+    plan = _plan(operands, a, b, options, describe)
+    if plan.arithmetic.a is E2M1 or plan.arithmetic.b is E2M1:
+        operands = converted(operands, arguments.unpackings(a[0], b[0]))
+    return execute(plan, operands, backend)
+
+
+def _multiply_lazily(operands: Operands[Any], options: Options, backend: str) -> Any:
+    from mmaemu.ops.dask_arrays import as_dask, describe_lazy, multiply_lazily
+
+    operands = as_dask(operands)
+    if operands.a.ndim < 2 or operands.b.ndim < 2:
+        return _with_vectors(operands, partial(_multiply_lazily, options=options, backend=backend))
+    plan = _plan(operands, describe_lazy(operands.a, "a"), describe_lazy(operands.b, "b"), options, describe_lazy)
+    long_name(backend, plan.preset)
+    return multiply_lazily(plan, operands, partial(_multiply, options=options, backend=backend))
+
+
+def _with_vectors(operands: Operands[Any], multiply: Callable[[Operands[Any]], Any]) -> Any:
+    """As in `numpy.matmul`, a vector counts as one row of a or one column of b, and that axis leaves the result."""
+    arrays: tuple[Any, ...] = operands[:5]
+    a, b, c, block_a, block_b = arrays
+    if not (a.ndim and b.ndim):
+        raise ValueError("a and b need at least one dimension; reshape a scalar to [1]")
+    row, column = a.ndim == 1, b.ndim == 1
+    if getattr(c, "ndim", 0):
+        c = c[..., None] if column else c
+        c = c[..., None, :] if row else c
+    if row:
+        a, block_a = a[None], block_a[None] if getattr(block_a, "ndim", 0) == 1 else block_a
+    if column:
+        b, block_b = b[:, None], block_b[:, None] if getattr(block_b, "ndim", 0) == 1 else block_b
+    return multiply(Operands(a, b, c, block_a, block_b))[..., 0 if row else slice(None), 0 if column else slice(None)]
+
+
+def _plan(
+    operands: Operands[Any], a: Description, b: Description, options: Options, describe: Callable[..., Description]
+) -> Plan:
+    c = None if operands.c is None else describe(operands.c, "c")
+    scales = None
+    if operands.block_a is not None:
+        scales = describe(operands.block_a, "block_scales[0]"), describe(operands.block_b, "block_scales[1]")
+    return planned(plan_matmul, a, b, c, scales, *options)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def plan_matmul(
+    a: Description,
+    b: Description,
+    c: Description | None = None,
+    scales: tuple[Description, Description] | None = None,
+    preset: str | Preset = "hopper",
+    acc_dtype: Any = np.float32,
+    promote_every: int | None = None,
+    split_k: int = 1,
+    in_format: Any = None,
+    scale_format: Any = None,
+) -> Plan:
+    """Check a call on stacks of matrices, given as (dtype, shape) pairs, and plan it."""
+    hardware = resolve_preset(preset)
+    a_format, b_format = arguments.operand_formats(a[0], b[0], in_format)
+    acc = arguments.accumulator_format(acc_dtype)
+    batch, m, n, k = arguments.product_sizes(*arguments.value_shapes(a, b), *(shape for _, shape in scales or ()))
+    if c is not None:
+        if dtype_name(c[0]) != acc.dtype_name:
+            raise TypeError(f"c has dtype {dtype_name(c[0])} but acc_dtype is {acc.dtype_name}; make them the same")
+        arguments.require_broadcast(c[1], (*batch, m, n), "c")
+    if scales is None and scale_format is not None:
+        raise ValueError(f"scale_format={scale_format!r} was given, but there are no block_scales")
+    if scales is None:
+        arithmetic = arguments.instruction(hardware, a_format, b_format, acc)
+    else:
+        scale = arguments.block_scale_format(scales[0][0], scales[1][0], scale_format)
+        blocks = arguments.scale_blocks(scales[0][1], scales[1][1], m, n, k)
+        arithmetic = _scaled_instruction(hardware, (a_format, b_format, acc), scale, blocks)
+    run = None if promote_every is None else arguments.positive_int(promote_every, "promote_every", arguments.MAX_K)
+    if run and scales and run % arithmetic.scale_block:
+        raise ValueError(f"promote_every must be a multiple of the scale block, {arithmetic.scale_block}; got {run}")
+    parts = arguments.positive_int(split_k, "split_k", arguments.MAX_SPLIT)
+    order = Order.contiguous(k, SPLIT_TILE_BYTES // a_format.size, parts, run)
+    return Plan(arithmetic, batch, m, n, order, out=acc, preset=hardware)
+
+
+def _scaled_instruction(
+    preset: Preset, formats: tuple[Format, Format, Format], scale: Format, blocks: list[int]
+) -> Arithmetic:
+    """Up to K = 16 the scales' shapes fit either block size, and either gives the same bits."""
+    block = next((block for block in blocks if preset.arithmetic(*formats, scale, block)), blocks[-1])
+    return arguments.instruction(preset, *formats, scale, block)

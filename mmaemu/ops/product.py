@@ -1,0 +1,84 @@
+"""A caller's product as NumPy arrays on the host, from which single outputs and windows can be cut."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmaemu.arithmetic.formats import Codes
+from mmaemu.arithmetic.order import ceil_div
+from mmaemu.arithmetic.steps import Arithmetic
+from mmaemu.arrays.host import Array, codes_of, to_numpy
+from mmaemu.hardware.preset import Preset
+from mmaemu.ops.arguments import describe
+from mmaemu.ops.matmul import matmul, plan_matmul
+from mmaemu.plans.matmul import Operands, Plan
+
+Places = tuple[NDArray[np.intp], ...]  # indices into the output, one array an axis
+
+
+@dataclass(frozen=True)
+class Product:
+    """`matmul`'s array arguments. a and b are stacks of matrices."""
+
+    a: Array
+    b: Array
+    c: Array | None = None
+    block_scales: tuple[Array, Array] | None = None
+    in_format: Any = None
+
+    @classmethod
+    def of(cls, a: Any, b: Any, c: Any = None, block_scales: Any = None, in_format: Any = None) -> "Product":
+        """A vector counts as one row of a or one column of b."""
+        a, b, c = to_numpy(a, "a"), to_numpy(b, "b"), None if c is None else to_numpy(c, "c")
+        if not (a.ndim and b.ndim):
+            raise ValueError("a and b need at least one dimension; reshape a scalar to [1]")
+        if block_scales is not None:
+            if not (isinstance(block_scales, tuple | list) and len(block_scales) == 2):
+                raise TypeError("block_scales must be a pair of arrays: (scale_a, scale_b)")
+            block_scales = _as_matrices(*(to_numpy(scales, "block_scales") for scales in block_scales))
+        if c is not None and c.ndim:
+            c = c[..., None] if b.ndim == 1 else c
+            c = c[..., None, :] if a.ndim == 1 else c
+        return cls(*_as_matrices(a, b), c, block_scales, tuple(in_format) if type(in_format) is list else in_format)
+
+    def plan(self, preset: str | Preset, acc_dtype: Any, promote_every: int | None = None, split_k: int = 1) -> Plan:
+        a, b, c = describe(self.a, "a"), describe(self.b, "b"), None if self.c is None else describe(self.c, "c")
+        scales = self.block_scales and (describe(self.block_scales[0], ""), describe(self.block_scales[1], ""))
+        return plan_matmul.__wrapped__(a, b, c, scales, preset, acc_dtype, promote_every, split_k, self.in_format)
+
+    def operands(self) -> Operands[Codes]:
+        arrays = (self.a, self.b, self.c, *(self.block_scales or ()))
+        return Operands(*(array if array is None else codes_of(array) for array in arrays))  # type: ignore[arg-type]
+
+    def compute(self, **options: Any) -> Array:
+        return matmul(self.a, self.b, self.c, block_scales=self.block_scales, in_format=self.in_format, **options)
+
+    def along_k(self, start: int, stop: int, arithmetic: Arithmetic) -> "Product":
+        """The chain from +0 over this stretch, which must begin a block of scales."""
+        scales = self.block_scales
+        if scales:
+            blocks = slice(start // arithmetic.scale_block, ceil_div(stop, arithmetic.scale_block))
+            scales = scales[0][..., blocks], scales[1][..., blocks, :]
+        return Product(self.a[..., start:stop], self.b[..., start:stop, :], None, scales, self.in_format)
+
+    def window(self, shape: tuple[int, ...], index: tuple[Any, ...]) -> "Product":
+        """The product that gives `output[index]`, for one slice an axis; or, for Places, a stack of [1, 1] outputs."""
+        *batch, rows, columns = index
+
+        def cut(array: Array, lines: Any) -> Array:
+            picked = np.broadcast_to(array, (*shape[:-2], *array.shape[-2:]))[(*batch, lines)]
+            return picked if isinstance(lines, slice) else picked[:, None]
+
+        def both(a: Array, b: Array) -> tuple[Array, Array]:
+            return cut(a, rows), cut(b.swapaxes(-1, -2), columns).swapaxes(-1, -2)
+
+        c = None if self.c is None else np.broadcast_to(self.c, shape)[index]
+        if c is not None and not isinstance(rows, slice):
+            c = c[:, None, None]
+        return Product(*both(self.a, self.b), c, self.block_scales and both(*self.block_scales), self.in_format)
+
+
+def _as_matrices(a: Array, b: Array) -> tuple[Array, Array]:
+    return a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b

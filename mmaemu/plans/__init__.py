@@ -1,0 +1,1 @@
+"""What a backend is asked to do: one record for each operation."""

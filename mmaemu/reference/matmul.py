@@ -1,0 +1,139 @@
+"""The `reference` backend: the NumPy block steps, walked along K over small tiles of the output."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmaemu.arithmetic.blocks import Terms, block_step, operand_terms
+from mmaemu.arithmetic.epilogue import Stage, apply_stage, output_codes
+from mmaemu.arithmetic.formats import FP32, Codes, Format, Values
+from mmaemu.arithmetic.rounding import add
+from mmaemu.plans.matmul import Operands, Plan
+from mmaemu.runtime.floatmode import ieee_defaults
+
+Indices = NDArray[np.intp]
+
+TILE_PRODUCTS = 1 << 18  # one block of a tile: small enough for the caches, large enough to hide NumPy's overhead
+SLAB_VALUES = 1 << 18  # operand values decoded at a time
+
+
+def run(plan: Plan, operands: Operands[Codes]) -> Codes:
+    out = np.empty(plan.shape, plan.out.code_dtype)
+    if plan.keeps_c and operands.c is not None:
+        out[...] = operands.c
+        return out
+    matrices = out.reshape(prod(plan.batch), plan.m, plan.n)
+    with ieee_defaults(), np.errstate(all="ignore"):
+        for members, rows, columns in _tiles(plan):
+            tile = Tile(plan, operands, *(np.arange(span.start, span.stop) for span in (members, rows, columns)))
+            matrices[members, rows, columns] = tile.result()
+    return out
+
+
+def _tiles(plan: Plan) -> Iterator[tuple[slice, ...]]:
+    outputs = TILE_PRODUCTS // plan.arithmetic.step.block
+    columns = max(min(plan.n, max(128, outputs // max(plan.m, 1))), 1)
+    rows = max(min(plan.m, outputs // columns), 1)
+    sizes = zip((prod(plan.batch), plan.m, plan.n), (outputs // (rows * columns), rows, columns), strict=True)
+    return product(*([slice(at, min(at + step, size)) for at in range(0, size, step)] for size, step in sizes))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Some rows and columns of some members of the flattened batch. Its arrays are [member, row, column]."""
+
+    plan: Plan
+    operands: Operands[Codes]
+    members: Indices
+    rows: Indices
+    columns: Indices
+
+    def result(self) -> Codes:
+        sums: list[Values] = []
+        for part, additions in self.plan.order.turns():
+            sums.append(self._part(part))
+            for _ in range(additions):
+                sums[-2:] = [add(sums[-2], sums[-1])]
+        return output_codes(self._apply(self.plan.epilogue.ending, sums[0]), self.plan.out)
+
+    def products(self, part: int, start: int, stop: int) -> Iterator[Terms]:
+        """The blocks of one chain, each [k, member, row, column]. The last is padded with +0."""
+        block = self.plan.arithmetic.step.block
+        slab = max(SLAB_VALUES // (len(self.members) * (len(self.rows) + len(self.columns)) * block), 1) * block
+        for at in range(start, stop, slab):
+            a, b = self._terms(self.plan.order.positions(part, at, min(at + slab, stop)))
+            for k in range(0, len(a.value), block):
+                yield a[k : k + block, :, :, None] * b[k : k + block, :, None, :]
+
+    def _part(self, part: int) -> Values:
+        order = self.plan.order
+        zeros = np.zeros((len(self.members), len(self.rows), len(self.columns)))
+        c = self._per_output(self.operands.c if part == 0 else None, self.plan.arithmetic.acc)
+        total = zeros if c is None else c
+        for start, stop in order.chains(part):
+            chain = zeros if order.run else total
+            for products in self.products(part, start, stop):
+                chain = block_step(products, chain, self.plan.arithmetic)
+            if order.run:
+                run = int(order.positions(part, start, start + 1)[0]) // order.run
+                chain = self._apply(self.plan.epilogue.promotion, chain, run, total)
+            total = chain
+        return total
+
+    def _terms(self, positions: Indices) -> tuple[Terms, Terms]:
+        """Both operands at these indices along K, as [k, member, row] and [k, member, column]."""
+        arithmetic, operands = self.plan.arithmetic, self.operands
+        padding = -len(positions) % arithmetic.step.block
+
+        def along_k(array: Codes, lines: Indices, places: Indices, fill: int) -> Codes:
+            codes = np.full((len(places) + padding, len(self.members), len(lines)), fill, array.dtype)
+            codes[: len(places)] = np.moveaxis(self._gather(array, lines, places), -1, 0)
+            return codes
+
+        def terms(codes: Codes, fmt: Format, scales: Codes | None, lines: Indices) -> Terms:
+            if scales is not None:
+                scales = along_k(scales, lines, positions // arithmetic.scale_block, fill=0)
+            return operand_terms(along_k(codes, lines, positions, fill=0), fmt, arithmetic, scales)
+
+        block_b = None if operands.block_b is None else operands.block_b.swapaxes(-1, -2)
+        return (
+            terms(operands.a, arithmetic.a, operands.block_a, self.rows),
+            terms(operands.b.swapaxes(-1, -2), arithmetic.b, block_b, self.columns),
+        )
+
+    def _apply(self, stages: tuple[Stage, ...], y: Values, run: int = 0, total: Values | None = None) -> Values:
+        epilogue, operands, at = self.plan.epilogue, self.operands, np.array([run])
+        sources = {
+            "a": (operands.scale_a, FP32, self.rows // epilogue.rows, at),
+            "b": (operands.scale_b, FP32, at, self.columns // epilogue.columns),
+            "result": (operands.scale_result, FP32, self.rows, self.columns),
+            "bias": (operands.bias, self.plan.bias, self.rows, self.columns),
+        }
+
+        def read(name: str) -> Values:
+            if name == "total" and total is not None:
+                return total
+            array, fmt, rows, columns = sources[name]
+            if array is None or fmt is None:
+                raise ValueError(f"the epilogue reads {name!r}, which the call lacks")
+            return fmt.decode(self._gather(array, rows, columns))
+
+        for stage in stages:
+            y = apply_stage(stage, y, read)
+        return y
+
+    def _per_output(self, array: Codes | None, fmt: Format | None) -> Values | None:
+        return None if array is None or fmt is None else fmt.decode(self._gather(array, self.rows, self.columns))
+
+    def _gather(self, array: Codes, rows: Indices, columns: Indices) -> Codes:
+        """`array` at this tile's members and the given rows and columns, reading axes of length 1 as broadcast."""
+        batch = self.plan.batch or (1,)
+        members = [index[:, None, None] for index in np.unravel_index(self.members, batch)]
+        indices: list[Any] = [*members, rows[:, None], columns]
+        array = array[(None,) * (len(indices) - array.ndim)]
+        return array[tuple(index * (size > 1) for index, size in zip(indices, array.shape, strict=True))]

@@ -1,0 +1,1 @@
+"""What every backend asks of the process: the cache, whole-file writes, cores and the floating-point mode."""

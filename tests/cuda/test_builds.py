@@ -1,0 +1,161 @@
+"""Where kernels come from: the fatbins, NVRTC and its cache. No GPU is needed."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from mmaemu.cuda import CudaError, DeviceInfo, NoCompilerError, modules, nvrtc, prebuilt
+from mmaemu.cuda.ladders import ladder
+from mmaemu.cuda.source import Source, kernel_source, support_source
+from mmaemu.runtime import cache
+from tests.support import ROOT
+from tests.support.instructions import instruction
+
+TINY = Source("tiny", 'extern "C" __global__ void matmul(int* x) { *x = 1; }')
+
+
+@pytest.fixture
+def compiler():
+    try:
+        nvrtc.version()
+    except NoCompilerError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def image(monkeypatch, tmp_path):
+    """A source's code for a described device, past the process's own memory of it."""
+    monkeypatch.setenv("MMAEMU_CACHE_DIR", str(tmp_path / "cache"))
+
+    def image(source, arch=90, build="", driver=99000):
+        monkeypatch.setattr(modules, "device_info", lambda index: DeviceInfo(0, "card", arch, 1, 0, driver, True))
+        return modules.image.__wrapped__(source, modules.Gpu(0, build))
+
+    return image
+
+
+@pytest.fixture
+def own_fatbins(monkeypatch, tmp_path):
+    for name in ("manifest.json", "support.fatbin"):
+        shutil.copy(ROOT / "fatbins" / name, tmp_path)
+    monkeypatch.setattr(prebuilt, "folder", lambda: tmp_path)
+    prebuilt.entries.cache_clear()
+    yield tmp_path
+    prebuilt.entries.cache_clear()
+
+
+def test_the_fatbins_are_those_of_todays_sources():
+    checked = subprocess.run(
+        [sys.executable, ROOT / "tools/build_fatbins.py", "--check"], capture_output=True, text=True
+    )
+    assert checked.returncode == 0, checked.stderr
+
+
+@pytest.mark.parametrize("arch", [75, 80, 86, 87, 89, 90, 100, 103, 120, 121])
+@pytest.mark.parametrize("family", ["plain", "fma", "tensor"])
+@pytest.mark.parametrize("preset", ["hopper", "ada"])
+def test_e4m3_needs_no_compiler_on_any_card(image, preset, family, arch):
+    for kernel in ladder(family, instruction(preset, "e4m3").arithmetic, arch):
+        assert image(kernel_source(kernel), arch, "fatbin")[:4] == b"\x50\xed\x55\xba"
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:99] + b"?" + data[100:], None])
+def test_a_damaged_fatbin_is_refused_with_the_remedy(image, own_fatbins, damage):
+    path = own_fatbins / "support.fatbin"
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    with pytest.raises(CudaError, match=r"support\.fatbin.*reinstall mmaemu"):
+        image(support_source())
+
+
+@pytest.mark.parametrize("text", ["", "[]", json.dumps({"fatbins": [{}]})])
+def test_a_damaged_manifest_is_refused_with_the_remedy(image, own_fatbins, text):
+    (own_fatbins / "manifest.json").write_text(text)
+    with pytest.raises(CudaError, match=r"manifest.*reinstall mmaemu"):
+        image(support_source())
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"arch": 70}, "older than Turing"), ({"build": "fatbin"}, "not prebuilt"), ({"driver": 11080}, "too old")],
+)
+def test_a_kernel_that_cannot_be_had_says_why(image, options, message):
+    with pytest.raises(CudaError, match=message):
+        image(TINY, **options)
+
+
+def test_without_nvrtc_the_error_names_the_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(NoCompilerError, match="install nvidia-cuda-nvrtc"):
+        nvrtc.compile_cubin(TINY, 90)
+
+
+@pytest.mark.usefixtures("compiler")
+def test_the_cache_spares_a_compile_and_repairs_itself(image, monkeypatch):
+    compiles, compile_cubin = [], nvrtc.compile_cubin
+    monkeypatch.setattr(nvrtc, "compile_cubin", lambda *args: compiles.append(args) or compile_cubin(*args))
+    cubin = image(TINY)
+    assert (image(TINY), len(compiles)) == (cubin, 1)
+    (entry,) = cache.cache_folder().iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert (image(TINY), image(TINY), len(compiles)) == (cubin, cubin, 2)
+
+
+def test_readers_never_see_a_half_written_entry(monkeypatch, tmp_path):
+    monkeypatch.setenv("MMAEMU_CACHE_DIR", str(tmp_path))
+    payloads = [bytes([value]) * 100_000 for value in range(40)]
+    with ThreadPoolExecutor(8) as pool:
+        seen = list(pool.map(lambda payload: cache.store("key", payload) or cache.load("key"), payloads))
+    assert set(seen) <= set(payloads)
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_an_unwritable_cache_costs_only_time(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MMAEMU_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert cache.cached("key", lambda: b"built") == b"built"
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize(
+    ("family", "arch", "spec"),
+    [
+        ("tensor", 80, ("hopper", "e5m2", "e4m3")),
+        ("fma", 86, ("ada", "e5m2")),
+        ("native", 75, ("turing", "fp16", "fp16", "fp16")),
+        ("native", 80, ("ampere", "tf32")),
+        ("native", 89, ("ada", "e5m2", "e4m3", "fp16")),
+        ("native", 100, ("blackwell", "bf16")),
+        ("native", 120, ("rtx-blackwell", "e2m1", "e3m2")),
+        ("plain", 89, ("hopper", "bf16")),
+        ("plain", 120, ("cdna3", "e4m3fnuz")),
+        ("plain", 80, ("blackwell", "e2m1", "e2m1", "fp32", "ue4m3", 16)),
+    ],
+    ids=str,
+)
+def test_kernels_that_are_not_shipped_compile_for_other_cards(family, arch, spec):
+    smallest = ladder(family, instruction(*spec).arithmetic, arch)[-1]
+    cubin, report = nvrtc.compile_cubin(kernel_source(smallest), arch)
+    assert cubin.startswith(b"\x7fELF")
+    assert re.search(r"Used \d+ registers", report)
+
+
+@pytest.mark.parametrize("backend", ["cuda", "ht", "plain"])
+def test_without_a_gpu_a_cuda_backend_raises_and_names_the_cpu(backend):
+    hidden = (
+        "import os; os.environ['CUDA_VISIBLE_DEVICES'] = ''; import mmaemu, numpy; "
+        f"a = mmaemu.quantize(numpy.ones((2, 2)), 'e4m3'); mmaemu.matmul(a, a, backend={backend!r})"
+    )
+    stderr = subprocess.run([sys.executable, "-c", hidden], capture_output=True, text=True, cwd=ROOT).stderr
+    assert re.search(r"CudaError: .*backend='cpu'", stderr.splitlines()[-1])
+
+
+def test_a_misspelt_build_variable_is_refused(monkeypatch):
+    monkeypatch.setenv("MMAEMU_CUDA_BUILD", "ptx")
+    with pytest.raises(ValueError, match="'fatbin' or 'nvrtc'"):
+        modules.Gpu.of(0)

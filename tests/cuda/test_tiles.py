@@ -1,0 +1,134 @@
+"""Every tile of every ladder, whichever shape would choose it. Run this file under compute-sanitizer too."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from mmaemu import generators, reference
+from mmaemu.arithmetic.formats import BF16, E4M3, FP16, FP32
+from mmaemu.arithmetic.order import Order
+from mmaemu.cuda import call, device_info, program
+from mmaemu.cuda.ladders import ladder
+from mmaemu.cuda.memory import Place
+from mmaemu.cuda.modules import Gpu
+from mmaemu.cuda.source import kernel_source
+from mmaemu.library.scaling import Scaling, epilogue_of
+from mmaemu.plans.matmul import Operands, Plan
+from mmaemu.testing import assert_bitwise_equal
+from tests.support.cpu_cases import codes
+from tests.support.instructions import instruction
+
+pytestmark = pytest.mark.gpu
+
+FP8 = [("hopper", "e4m3"), ("ada", "e4m3"), ("hopper", "e5m2", "e4m3"), ("ada", "e5m2")]
+LADDERS = [(family, spec) for family in ("tensor", "fma", "plain", "native") for spec in FP8] + [
+    ("native", ("hopper", "tf32")),
+    ("native", ("hopper", "fp16", "fp16", "fp16")),
+    ("native", ("hopper-mma-sync", "e4m3")),
+    ("plain", ("hopper", "bf16")),
+    ("plain", ("cdna3", "tf32")),
+    ("plain", ("blackwell", "e4m3", "e2m1", "fp32", "e8m0", 32)),
+]
+
+
+def case(each, name, m, k, n, **changes):
+    a, b, c, scales = generators.for_arithmetic(name, each.arithmetic, m, k, n)
+    plan = Plan(each.arithmetic, (), m, n, Order(k, k), each.arithmetic.acc)
+    return replace(plan, **changes), Operands(*map(codes, (a, np.asfortranarray(b), c, *(scales or ()))))
+
+
+def scaled(each, m, n, scaling, order, out, extras=False):
+    epilogue = epilogue_of(scaling, has_bias=extras, scales_result=extras)
+    plan, operands = case(each, "gauss40", m, order.k, n, epilogue=epilogue, order=order, out=out, bias=FP32)
+    runs = -(-order.k // order.run) if scaling.per_run else 1
+    shapes = {"scale_a": (-(-m // scaling.rows), runs), "scale_b": (runs, -(-n // scaling.columns))}
+    shapes |= {"bias": (n,), "scale_result": (1,)} if extras else {}
+    rng = np.random.default_rng(0)
+    arrays = {name: codes(rng.standard_normal(shape, np.float32) / 16) for name, shape in shapes.items()}
+    return plan, operands._replace(c=None, **arrays)
+
+
+def ragged_cases(each, m, n):
+    yield case(each, "nan_inf", m, 37, n)
+    yield case(each, "ramps", m, 304, n, order=Order.contiguous(304, 128, split_k=2, run=96))
+    yield case(each, "gauss40", m, 320, n, order=Order.dealt(320, 64, split_k=3, run=128, pairwise=True))
+    yield case(each, "ramps", m, 208, n, order=Order(208, 208, run=64))
+    for rows, k in ((m, 288), (3, 141), (3, 653)):  # a row-major b, which the tiles for few rows read in place
+        plan, operands = case(each, "finite_codes", rows, k, n + 1)
+        yield plan, operands._replace(b=np.ascontiguousarray(operands.b))
+    if each.arithmetic.acc == FP32:
+        promoted, chain = Order(416, 416, run=128), Order(48, 48)
+        yield scaled(each, m, n, Scaling("together", per_run=True, columns=128), promoted, BF16)
+        yield scaled(each, m, n, Scaling("together", per_run=True, rows=128), promoted, FP32)
+        yield scaled(each, m, n, Scaling("a_first", per_run=True), promoted, FP16, extras=True)
+        yield scaled(each, m, n, Scaling("b_first", per_run=True), promoted, FP32)
+        yield scaled(each, m, n, Scaling(per_run=True), Order.dealt(640, 64, split_k=3, run=128), FP32)
+        yield scaled(each, m, n, Scaling("b_first", addend="-0"), chain, BF16)
+        yield scaled(each, m, n, Scaling("a_first", addend="bias"), chain, E4M3, extras=True)
+
+
+def check(kernel, cases):
+    for plan, operands in cases:
+        if kernel.shared_bytes(bool(plan.order.run)) <= device_info().shared_memory:
+            got = call.prepare(plan, call.upload(operands, Place()), lambda job: kernel, Gpu.of(0))().numpy()
+            want = reference.run(plan, operands).view(plan.out.dtype)
+            assert_bitwise_equal(got, want, note=f"{kernel}, {plan.order}, {plan.epilogue}")
+
+
+def kernels_of(family, each):
+    kernels = ladder(family, each.arithmetic, device_info().arch)
+    return kernels or pytest.skip(f"this GPU does not have the instruction of {each}")
+
+
+@pytest.mark.parametrize(("family", "spec"), LADDERS, ids=lambda value: "_".join(map(str, np.atleast_1d(value))))
+def test_ragged_shapes_orders_and_epilogues(family, spec):
+    each = instruction(*spec)
+    for kernel in kernels_of(family, each):
+        check(kernel, ragged_cases(each, kernel.tile.m + 1, kernel.tile.n + 3))
+
+
+@pytest.mark.parametrize(("family", "spec"), LADDERS, ids=lambda value: "_".join(map(str, np.atleast_1d(value))))
+def test_generators(family, spec):
+    each = instruction(*spec)
+    for kernel in kernels_of(family, each):
+        check(kernel, (case(each, name, 37, k, 41) for name in generators.NAMES for k in (32, 272)))
+
+
+@pytest.mark.parametrize("family", ["native", "tensor", "fma", "plain"])
+@pytest.mark.parametrize("has_c", [False, True])
+def test_the_parts_of_a_large_output_are_added_within_the_kernel(monkeypatch, family, has_c):
+    monkeypatch.setattr(call, "_FILLS_A_MULTIPROCESSOR", 0)
+    each = instruction("ada", "e4m3")
+    cases = [case(each, name, 19, 400, 21, order=Order.contiguous(400, 128, split_k=3)) for name in generators.NAMES]
+    for kernel in kernels_of(family, each):
+        if kernel.shared_bytes(promotes=True) <= device_info().shared_memory:
+            check(kernel, [(plan, operands if has_c else operands._replace(c=None)) for plan, operands in cases])
+
+
+@pytest.mark.parametrize("arch", [750, 800])
+@pytest.mark.parametrize("spec", FP8[1:3], ids="_".join)
+@pytest.mark.parametrize("family", ["tensor", "fma", "plain"])
+def test_the_stand_ins_for_older_gpus(monkeypatch, family, spec, arch):
+    """The code that Turing and Ampere get, run here. Only the count of copies stays this GPU's own."""
+
+    def as_if_older(kernel):
+        source = kernel_source(kernel)
+        return replace(
+            source, text=re.sub(r"(?<=#if )__CUDA_ARCH__", str(min(arch, 10 * device_info().arch)), source.text)
+        )
+
+    monkeypatch.setattr(program, "kernel_source", as_if_older)
+    each = instruction(*spec)
+    check(kernels_of(family, each)[-1], (case(each, name, 19, 80, 37) for name in generators.NAMES))
+
+
+@pytest.mark.parametrize("family", ["tensor", "plain"])
+def test_a_call_cut_into_pieces_to_save_scratch_memory(monkeypatch, family):
+    monkeypatch.setattr(program, "MOST_SCRATCH", 150_000)
+    each = instruction("hopper", "e4m3")
+    plan, operands = scaled(
+        each, 300, 270, Scaling(per_run=True, columns=128), Order.contiguous(650, 128, 2, 128), BF16
+    )
+    check(kernels_of(family, each)[-1], [(plan, operands._replace(b=np.ascontiguousarray(operands.b)))])
