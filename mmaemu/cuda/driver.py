@@ -1,5 +1,6 @@
 """The CUDA driver, with its failures as exceptions that name the remedy."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 from mmaemu.cuda.errors import CudaError, OutOfMemoryError
 
 _USE_THE_CPU = "pass backend='cpu' or backend='reference' for the same bits without a GPU"
+_OLDEST_DRIVER = 12000  # version 525
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,14 @@ def bindings() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise CudaError(f"cuda-python is not installed; install it, or {_USE_THE_CPU}") from error
+        raise CudaError(f"cuda-bindings is not installed; install it, or {_USE_THE_CPU}") from error
     try:
         (status,) = driver.cuInit(0)
     except RuntimeError as error:
         raise CudaError(f"no NVIDIA driver was found; install one, or {_USE_THE_CPU}") from error
     if status:
         raise CudaError(f"the NVIDIA driver found no usable GPU ({status.name}); {_USE_THE_CPU}")
-    if driver.cuDriverGetVersion()[1] < 12000:
+    if driver.cuDriverGetVersion()[1] < _OLDEST_DRIVER:
         raise CudaError(f"the NVIDIA driver is older than version 525; update it, or {_USE_THE_CPU}")
     return driver
 
@@ -98,6 +100,18 @@ def make_wait(index: int, ours: int, theirs: int) -> None:
         check(cu.cuEventRecord(event, ours))
         check(cu.cuStreamWaitEvent(theirs, event, 0))
         check(cu.cuEventDestroy(event))
+
+
+def elapsed_ms(start_event: Any, stop_event: Any) -> float:
+    """The time between two finished events.
+
+    cuda-bindings' own `cuEventElapsedTime` wants that function's second version, which drivers before 570 lack.
+    """
+    cu, milliseconds = bindings(), ctypes.c_float()
+    address, _ = check(cu.cuGetProcAddress(b"cuEventElapsedTime", _OLDEST_DRIVER, 0))
+    first_version = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(int(address))
+    status = first_version(ctypes.byref(milliseconds), int(start_event), int(stop_event))
+    return check((cu.CUresult(status), milliseconds.value))
 
 
 class _Stream(int):
