@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -58,6 +59,10 @@ class Order:
         for part in range(min(half, last)):
             turns += [Turn(part, 0), Turn(part + half, 2)] if part + half < last else [Turn(part, 1)]
         return turns
+
+    def stack_depth(self) -> int:
+        """The most sums that `turns` holds at once."""
+        return max(accumulate((1 - turn.additions for turn in self.turns()[:-1]), initial=0)) + 1
 
     def length(self, part: int) -> int:
         """How many values of K a part holds. The first part is the longest."""

@@ -7,15 +7,15 @@ from operator import or_
 from mmaemu.arithmetic.blocks import NO_FLOOR
 from mmaemu.arithmetic.formats import FP32
 from mmaemu.arithmetic.steps import Exact, Pairwise, Staged
-from mmaemu.cpu.function import Variable
-from mmaemu.cpu.rounding import binade, finite_binade_of, higher, per_unit, snap, sticky_sum, unit
-from mmaemu.cpu.tile import Tile
-from mmaemu.cpu.values import F32, F64, Value
+from mmaemu.cpu.jit.function import Variable
+from mmaemu.cpu.jit.rounding import binade, finite_binade_of, higher, per_unit, snap, sticky_sum, unit
+from mmaemu.cpu.jit.values import F32, F64, Value
+from mmaemu.cpu.strip import Strip
 
 
-def exact(tile: Tile, c: Value, step: Exact) -> Value:
+def exact(strip: Strip, c: Value, step: Exact) -> Value:
     """float64 nearly always holds the sum. Only when an addition was inexact are the terms added again, in pieces."""
-    f, terms = tile.function, [c, *_products(tile, step.block)]
+    f, terms = strip.function, [c, *_products(strip, step.block)]
     plain, doubts = c, []
     for term in terms[1:]:
         total = plain + term
@@ -27,14 +27,14 @@ def exact(tile: Tile, c: Value, step: Exact) -> Value:
     return (result.value + 0.0).to(F32).to(F64)
 
 
-def pairwise(tile: Tile, c: Value, step: Pairwise) -> Value:
+def pairwise(strip: Strip, c: Value, step: Pairwise) -> Value:
     def flush(x: Value) -> Value:
         return (abs(x) < 2.0**FP32.min_exponent).select((x.bits & 1 << 31).view(F32), x)
 
     # Sums of products are multiples of the smallest product. Where that is normal, nothing is there to flush.
-    a, b = tile.layout.arithmetic.a, tile.layout.arithmetic.b
+    a, b = strip.spec.arithmetic.a, strip.spec.arithmetic.b
     underflows = a.min_exponent - a.fraction_bits + b.min_exponent - b.fraction_bits < FP32.min_exponent
-    level = _products(tile, step.block)
+    level = _products(strip, step.block)
     while True:
         level = [flush(each) for each in level] if underflows else level
         if len(level) == 1:
@@ -44,8 +44,8 @@ def pairwise(tile: Tile, c: Value, step: Pairwise) -> Value:
     return flush(total) if underflows else total
 
 
-def staged(tile: Tile, c: Value, step: Staged) -> Value:
-    summed, products_top = _staged_products(tile, step)
+def staged(strip: Strip, c: Value, step: Staged) -> Value:
+    summed, products_top = _staged_products(strip, step)
     c_top = finite_binade_of(c, FP32.min_exponent)
     top = higher(products_top, c_top)
     if step.drop_c_below is not None:
@@ -54,15 +54,15 @@ def staged(tile: Tile, c: Value, step: Staged) -> Value:
     return snap(total, finite_binade_of(total, FP32.min_exponent), step.sum_bits - 1, "floor").to(F32).to(F64)
 
 
-def _staged_products(tile: Tile, step: Staged) -> tuple[Value, Value]:
+def _staged_products(strip: Strip, step: Staged) -> tuple[Value, Value]:
     """The products' sum, and the binade of their largest exponent."""
     if step.lanes == 1:
-        return _lane_sum(tile, step)
-    f, type_ = tile.function, tile.layout.b.value
-    sums, total = f.array(type_, step.lanes), Variable(tile.zeros()[0])
+        return _lane_sum(strip, step)
+    f, type_ = strip.function, strip.spec.b.value
+    sums, total = f.array(type_, step.lanes), Variable(strip.zeros()[0])
     top = Variable(total.value.bits.like(binade(NO_FLOOR, F64)))
     for lane in f.range(0, step.lanes):
-        lane_sum, lane_top = _lane_sum(tile.set(lane), step)
+        lane_sum, lane_top = _lane_sum(strip.set(lane), step)
         f.store(lane_sum, sums + lane * type_.size)
         top.value = higher(top.value, lane_top)
     for lane in f.range(0, step.lanes):
@@ -70,18 +70,18 @@ def _staged_products(tile: Tile, step: Staged) -> tuple[Value, Value]:
     return total.value, top.value
 
 
-def _lane_sum(tile: Tile, step: Staged) -> tuple[Value, Value]:
-    top = tile.binades(tile.largest_exponents()[0], floor=None)
+def _lane_sum(strip: Strip, step: Staged) -> tuple[Value, Value]:
+    top = strip.binades(strip.largest_exponents()[0], floor=None)
     scale = per_unit(top, step.aligned_bits)
 
     def add(_: int, total: Value, a: Value, b: Value) -> Value:
         product = a * b
-        if tile.layout.product_range[1] >= FP32.max_exponent:
+        if strip.spec.product_range[1] >= FP32.max_exponent:
             product = (abs(product) >= 2.0 ** (FP32.max_exponent + 1)).select(product * math.inf, product)
         return total + (product * scale).intrinsic("trunc")
 
-    return tile.fold(tile.zeros(), add, 0, tile.layout.members)[0] * unit(top, step.aligned_bits), top
+    return strip.fold(strip.zeros(), add, 0, strip.spec.members)[0] * unit(top, step.aligned_bits), top
 
 
-def _products(tile: Tile, count: int) -> list[Value]:
-    return [a[0] * b for a, b in map(tile.factors, range(count))]
+def _products(strip: Strip, count: int) -> list[Value]:
+    return [a[0] * b for a, b in map(strip.factors, range(count))]

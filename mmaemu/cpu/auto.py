@@ -9,7 +9,7 @@ from mmaemu import reference
 from mmaemu.arithmetic.formats import Codes
 from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arithmetic.steps import Arithmetic
-from mmaemu.cpu.target import CpuError
+from mmaemu.cpu.jit.target import CpuError
 from mmaemu.plans.matmul import Operands, Plan
 
 # An instruction gets about as much of the reference's time as loading its kernel from the cache takes.

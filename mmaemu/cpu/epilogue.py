@@ -1,34 +1,48 @@
 """Kernels that visit each output of a task once: reading c, promoting a run, and finishing.
 
-Each takes (rows, columns, pitch, total, ...). `total` is float32 [row, column], and the other rectangles share its
-pitch. They run in the default mode, and read and write whole vectors.
+Each takes a Visit. They run in the default mode, and read and write whole vectors.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
-from mmaemu.arithmetic.epilogue import MultiplyAdd, RoundTo, Stage, ZeroWithScales, reads_scales
+from mmaemu.arithmetic.epilogue import MultiplyAdd, RoundTo, Stage, ZeroWithScales
 from mmaemu.arithmetic.formats import FP32, Format
-from mmaemu.cpu.codes import code_type, decode, encode
-from mmaemu.cpu.function import Function
-from mmaemu.cpu.rounding import fma
-from mmaemu.cpu.target import Target
-from mmaemu.cpu.values import F32, Value
+from mmaemu.cpu.jit.codes import code_type, decode, encode
+from mmaemu.cpu.jit.function import Function
+from mmaemu.cpu.jit.records import function_of
+from mmaemu.cpu.jit.rounding import fma
+from mmaemu.cpu.jit.target import Target
+from mmaemu.cpu.jit.values import F32, Value
 
 # A float32 anchor for a c above HUGE could overflow, so such a c goes through its chain SHRINK times its size.
 # Either way, every finite product that float32 lanes serve is cut to zero beside it.
 HUGE, SHRINK = math.ldexp(1, 96), math.ldexp(1, -32)
 
 
+class Visit(NamedTuple):
+    """A task's outputs. `total` is float32 [row, column], and the other rectangles share its pitch."""
+
+    rows: Value
+    columns: Value
+    pitch: Value
+    total: Value
+    other: Value  # the rectangle that each kernel names
+    row_scales: Value
+    column_scales: Value
+    biases: Value
+    result_scales: Value
+
+
 @dataclass(frozen=True)
-class Place:
+class OutputVector:
     """A vector's worth of neighbouring outputs."""
 
+    visit: Visit
     row: Value
     column: Value
-    pitch: Value
     lanes: int
 
     def read(self, rectangle: Value, fmt: Format = FP32) -> Value:
@@ -37,69 +51,60 @@ class Place:
     def write(self, value: Value, rectangle: Value) -> None:
         rectangle.function.store(value, self._address(rectangle, value.type.bits // 8))
 
-    def scales(self, row_scales: Value, column_scales: Value) -> tuple[Value, Value]:
+    def scales(self) -> tuple[Value, Value]:
         f = self.row.function
-        of_row = f.load(F32, row_scales + self.row * F32.size).repeat(self.lanes)
-        return of_row, f.load(of_row.type, column_scales + self.column * F32.size)
+        of_row = f.load(F32, self.visit.row_scales + self.row * F32.size).repeat(self.lanes)
+        return of_row, f.load(of_row.type, self.visit.column_scales + self.column * F32.size)
 
     def _address(self, rectangle: Value, size: int) -> Value:
-        return rectangle + self.row * self.pitch + self.column * size
+        return rectangle + self.row * self.visit.pitch + self.column * size
 
 
 def write_start(target: Target, acc: Format, for_float32_lanes: bool) -> Function:
-    """start(..., c): the total becomes the value of c's codes."""
-    f = Function(target, 5)
-    total, c = f.parameters[3:]
-    for place in _places(f):
-        value = place.read(c, acc)
+    """The total becomes the value of c, whose codes are the other rectangle."""
+    f, visit = function_of(target, Visit)
+    for outputs in _vectors(visit):
+        value = outputs.read(visit.other, acc)
         if for_float32_lanes:
             # They can nudge only 23 significant bits. The last one is below any grid that they serve.
             value = (abs(value) < math.inf).select((value.bits & ~1).view(F32), value)
             value = (abs(value) >= HUGE).select(value * SHRINK, value)
-        place.write(value, total)
+        outputs.write(value, visit.total)
     return f
 
 
 def write_regrow(target: Target) -> Function:
-    """regrow(..., c): undo what `start` did to a huge c, once its chain has ended."""
-    f = Function(target, 5)
-    total, c = f.parameters[3:]
-    for place in _places(f):
-        value = place.read(total)
-        place.write((abs(place.read(c)) >= HUGE).select(value * (1 / SHRINK), value), total)
+    """Undo what `start` did to a huge c, once its chain has ended. The other rectangle is still c."""
+    f, visit = function_of(target, Visit)
+    for outputs in _vectors(visit):
+        value = outputs.read(visit.total)
+        outputs.write((abs(outputs.read(visit.other)) >= HUGE).select(value * (1 / SHRINK), value), visit.total)
     return f
 
 
-def write_promote(target: Target, stages: tuple[Stage, ...]) -> Function:
-    """promote(..., chain, row_scales, column_scales): the chain joins the total."""
-    f = Function(target, 7)
-    total, chain, row_scales, column_scales = f.parameters[3:]
-    for place in _places(f):
-        values = {"total": place.read(total)}
-        if reads_scales(stages):
-            values["a"], values["b"] = place.scales(row_scales, column_scales)
-        place.write(_apply(stages, place.read(chain), values), total)
+def write_promote(target: Target, stages: tuple[Stage, ...], bias: Format | None) -> Function:
+    """The other rectangle, a chain or a part, joins the total."""
+    f, visit = function_of(target, Visit)
+    for outputs in _vectors(visit):
+        outputs.write(_apply(stages, outputs.read(visit.other), outputs, bias), visit.total)
     return f
 
 
 def write_finish(target: Target, stages: tuple[Stage, ...], bias: Format | None, out: Format) -> Function:
-    """finish(..., codes, row_scales, column_scales, biases, result_scales): the output's codes."""
-    f = Function(target, 9)
-    total, codes, row_scales, column_scales, biases, result_scales = f.parameters[3:]
-    for place in _places(f):
-        values = {"bias": place.read(biases, bias)} if bias else {}
-        if reads_scales(stages):
-            values["a"], values["b"] = place.scales(row_scales, column_scales)
-        if any(isinstance(stage, MultiplyAdd) and stage.factor == "result" for stage in stages):
-            values["result"] = place.read(result_scales)
-        place.write(encode(_apply(stages, place.read(total), values), out), codes)
+    """The other rectangle becomes the output's codes."""
+    f, visit = function_of(target, Visit)
+    for outputs in _vectors(visit):
+        outputs.write(encode(_apply(stages, outputs.read(visit.total), outputs, bias), out), visit.other)
     return f
 
 
-def _apply(stages: tuple[Stage, ...], y: Value, values: dict[str, Value]) -> Value:
-    values = values | {"+0": y.like(0.0), "-0": y.like(-0.0)}
-    if reads_scales(stages):
-        values["ab"] = values["a"] * values["b"]
+def _apply(stages: tuple[Stage, ...], y: Value, outputs: OutputVector, bias: Format | None) -> Value:
+    """LLVM drops the loads that no stage uses."""
+    visit, (a, b) = outputs.visit, outputs.scales()
+    values = {"+0": y.like(0.0), "-0": y.like(-0.0), "a": a, "b": b, "ab": a * b}
+    values |= {"total": outputs.read(visit.total), "result": outputs.read(visit.result_scales)}
+    if bias:
+        values["bias"] = outputs.read(visit.biases, bias)
     for stage in stages:
         match stage:
             case MultiplyAdd("1", addend):
@@ -117,9 +122,9 @@ def _apply(stages: tuple[Stage, ...], y: Value, values: dict[str, Value]) -> Val
     return y
 
 
-def _places(f: Function) -> Iterator[Place]:
-    rows, columns, pitch = f.parameters[:3]
+def _vectors(visit: Visit) -> Iterator[OutputVector]:
+    f = visit.rows.function
     lanes = f.target.vector_bytes // F32.size
-    for row in f.range(0, rows):
-        for column in f.range(0, columns, lanes):
-            yield Place(row, column, pitch, lanes)
+    for row in f.range(0, visit.rows):
+        for column in f.range(0, visit.columns, lanes):
+            yield OutputVector(visit, row, column, lanes)

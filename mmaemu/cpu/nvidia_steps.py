@@ -6,9 +6,8 @@ from operator import or_
 
 from mmaemu.arithmetic.formats import FP32
 from mmaemu.arithmetic.steps import Grouped, LateAdd
-from mmaemu.cpu.function import Variable
-from mmaemu.cpu.layout import Layout
-from mmaemu.cpu.rounding import (
+from mmaemu.cpu.jit.function import Variable
+from mmaemu.cpu.jit.rounding import (
     binade,
     binade_of,
     finite_binade_of,
@@ -18,56 +17,57 @@ from mmaemu.cpu.rounding import (
     round_to,
     unit,
 )
-from mmaemu.cpu.tile import Rows, Tile
-from mmaemu.cpu.values import F32, I32, Value
+from mmaemu.cpu.jit.values import F32, I32, Value
+from mmaemu.cpu.spec import KernelSpec
+from mmaemu.cpu.strip import Rows, Strip
 
 # 256 products of this exponent add up to less than the last place of the largest float32.
 HIGHEST_TAME = 94
 
 
-def late_add(tile: Tile, c: Rows, step: LateAdd) -> Rows:
-    chains = [Variable(zero) for zero in tile.zeros()]
-    for index in tile.function.unrolled(step.passes, 1):
-        for chain, value in zip(chains, aligned(tile.set(index), [chain.value for chain in chains]), strict=True):
+def late_add(strip: Strip, c: Rows, step: LateAdd) -> Rows:
+    chains = [Variable(zero) for zero in strip.zeros()]
+    for index in strip.function.unrolled(step.passes, 1):
+        for chain, value in zip(chains, aligned(strip.set(index), [chain.value for chain in chains]), strict=True):
             chain.value = value
     # A float64 sum of two float32 is inexact only when one is too small to matter, so its mode cannot show.
-    return [round_to(chain.value + each, tile.layout.arithmetic.acc) for chain, each in zip(chains, c, strict=True)]
+    return [round_to(chain.value + each, strip.spec.arithmetic.acc) for chain, each in zip(chains, c, strict=True)]
 
 
-def aligned(tile: Tile, c: Rows) -> Rows:
-    layout, largest = tile.layout, tile.largest_exponents()
-    if layout.step_for_step:
-        return _step_for_step(tile, c, largest)
-    if layout.method == "integers":
-        return _with_specials(tile, c, largest, _in_integers(tile, c, largest))
-    tame = _tame_range(layout)
-    low, high = layout.product_range
+def aligned(strip: Strip, c: Rows) -> Rows:
+    spec, largest = strip.spec, strip.largest_exponents()
+    if spec.step_for_step:
+        return _step_for_step(strip, c, largest)
+    if spec.method == "integers":
+        return _with_specials(strip, c, largest, _in_integers(strip, c, largest))
+    tame = _tame_range(spec)
+    low, high = spec.product_range
     if tame is None or (tame[0] <= low and high <= tame[1]):
-        return _one_fma(tile, c, largest, tame is not None)
+        return _one_fma(strip, c, largest, tame is not None)
     # Real data seldom comes near the ends of float32, so look before paying for them.
-    present, first, last = (max(layout.packed_product(exponent), 2 * layout.span) for exponent in (low, *tame))
+    present, first, last = (max(spec.packed_product(exponent), 2 * spec.span) for exponent in (low, *tame))
     wild = reduce(or_, ((top - present < first - present) | (top > last) for top in largest))
     results = [Variable(each) for each in c]
-    for is_wild in tile.function.either(wild.any()):
-        for result, value in zip(results, _one_fma(tile, c, largest, not is_wild), strict=True):
+    for is_wild in strip.function.either(wild.any()):
+        for result, value in zip(results, _one_fma(strip, c, largest, not is_wild), strict=True):
             result.value = value
     return [result.value for result in results]
 
 
-def _tame_range(layout: Layout) -> tuple[int, int] | None:
+def _tame_range(spec: KernelSpec) -> tuple[int, int] | None:
     """The largest product exponents for which, whatever c is, renormalising is no more than clearing low bits."""
-    step = layout.aligned
-    if layout.arithmetic.acc != FP32 or step.rounding != "toward_zero":
+    step = spec.aligned
+    if spec.arithmetic.acc != FP32 or step.rounding != "toward_zero":
         return None
-    if layout.lane == F32:
-        return layout.product_range
+    if spec.lane == F32:
+        return spec.product_range
     if step.result_bits < FP32.fraction_bits:
         return None
     # From here up, a sum is a multiple of the smallest subnormal.
     return FP32.min_exponent + max(step.aligned_bits - FP32.fraction_bits, 0), HIGHEST_TAME
 
 
-def _one_fma(tile: Tile, c: Rows, largest: Rows, tame: bool) -> Rows:
+def _one_fma(strip: Strip, c: Rows, largest: Rows, tame: bool) -> Rows:
     """Rounding toward zero, an FMA onto a positive anchor whose last place is the grid's floors its product.
 
     Each term is nudged away from zero, so that none but zero lies on the grid and none has crossed a point of it.
@@ -75,32 +75,32 @@ def _one_fma(tile: Tile, c: Rows, largest: Rows, tame: bool) -> Rows:
     count. For NaN or Inf in c the anchor's exponent wraps round to a finite one, and IEEE arithmetic carries every
     special value as the hardware does.
     """
-    layout, step = tile.layout, tile.layout.aligned
-    places = lane_format(layout.lane).fraction_bits
+    spec, step = strip.spec, strip.spec.aligned
+    places = lane_format(spec.lane).fraction_bits
     anchors, starts = [], []
-    for each, top, negatives in zip(c, largest, tile.negative_products(), strict=True):
-        anchor = _top(tile, top, each, tame) + (2 * (places - step.aligned_bits) + 1 << places - 1)
+    for each, top, negatives in zip(c, largest, strip.negative_products(), strict=True):
+        anchor = _top(strip, top, each, tame) + (2 * (places - step.aligned_bits) + 1 << places - 1)
         raised = anchor + negatives
         raised = (each < 0.0).select(raised + 1, raised)
-        anchors.append(anchor.view(layout.lane))
+        anchors.append(anchor.view(spec.lane))
         # c has at most `places` significant bits, so the smallest nudge that the lane can express is small enough.
-        starts.append(each.intrinsic("fma", 1 + 2.0**-places, raised.view(layout.lane)))
-    ends = tile.fold(starts, lambda _, total, a, b: a.intrinsic("fma", b, total), 0, layout.members)
-    return [_renormalize(layout, end - anchor, tame) for end, anchor in zip(ends, anchors, strict=True)]
+        starts.append(each.intrinsic("fma", 1 + 2.0**-places, raised.view(spec.lane)))
+    ends = strip.fold(starts, lambda _, total, a, b: a.intrinsic("fma", b, total), 0, spec.members)
+    return [_renormalize(spec, end - anchor, tame) for end, anchor in zip(ends, anchors, strict=True)]
 
 
-def _in_integers(tile: Tile, c: Rows, largest: Rows) -> Rows:
+def _in_integers(strip: Strip, c: Rows, largest: Rows) -> Rows:
     """Converting a float32 product to a 32-bit count of grid units cuts it toward zero.
 
     That takes four instructions a product, but on twice the lanes of float64, so it wins where blocks are short.
     Outputs with a NaN or Inf among their factors are left undefined.
     """
-    layout, bits, wide = tile.layout, tile.layout.aligned.aligned_bits, tile.layout.arithmetic.acc == FP32
-    tops = [_top(tile, top, each, tame=wide) for top, each in zip(largest, c, strict=True)]
+    spec, bits, wide = strip.spec, strip.spec.aligned.aligned_bits, strip.spec.arithmetic.acc == FP32
+    tops = [_top(strip, top, each, tame=wide) for top, each in zip(largest, c, strict=True)]
     scales = [per_unit(top, bits) for top in tops]
     starts = [(each * scale).convert(I32) for each, scale in zip(c, scales, strict=True)]
-    ends = tile.fold(starts, lambda row, total, a, b: total + (a * b * scales[row]).convert(I32), 0, layout.members)
-    lowest, special = (binade(exponent, F32) for exponent in (layout.product_range[0], FP32.max_exponent + 1))
+    ends = strip.fold(starts, lambda row, total, a, b: total + (a * b * scales[row]).convert(I32), 0, spec.members)
+    lowest, special = (binade(exponent, F32) for exponent in (spec.product_range[0], FP32.max_exponent + 1))
     results = []
     for each, top, end in zip(c, tops, ends, strict=True):
         units = end.convert(F32)
@@ -108,65 +108,65 @@ def _in_integers(tile: Tile, c: Rows, largest: Rows) -> Rows:
             total = units * unit(top, bits)
         else:  # made odd if it is inexact, so that rounding it again rounds once
             sticky = units.convert(I32).differs(end).select(units.bits | 1, units.bits).view(F32)
-            total = _renormalize(layout, sticky * unit(top, bits), tame=False)
+            total = _renormalize(spec, sticky * unit(top, bits), tame=False)
         # A c that is not finite stays, and so does one without products, whose grid float32 may not reach.
         results.append((top - lowest < special - lowest).select(total, each + 0.0))
     return results
 
 
-def _with_specials(tile: Tile, c: Rows, largest: Rows, finite: Rows) -> Rows:
+def _with_specials(strip: Strip, c: Rows, largest: Rows, finite: Rows) -> Rows:
     """Rounding toward zero nothing overflows, so a plain sum is NaN or Inf exactly where the hardware's is."""
     results = [Variable(each) for each in finite]
-    with tile.function.when((reduce(Value.max, largest) >= tile.layout.packed_special).any()):
-        plain = tile.fold(c, lambda _, total, a, b: total + a * b, 0, tile.layout.members)
+    with strip.function.when((reduce(Value.max, largest) >= strip.spec.packed_special).any()):
+        plain = strip.fold(c, lambda _, total, a, b: total + a * b, 0, strip.spec.members)
         for result, each in zip(results, plain, strict=True):
             result.value = (abs(each) < math.inf).select(result.value, each)
     return [result.value for result in results]
 
 
-def _step_for_step(tile: Tile, c: Rows, largest: Rows) -> Rows:
-    layout, step = tile.layout, tile.layout.arithmetic.step
-    bits = layout.aligned.aligned_bits
-    tops = [_top(tile, top, each, tame=False) for top, each in zip(largest, c, strict=True)]
+def _step_for_step(strip: Strip, c: Rows, largest: Rows) -> Rows:
+    spec, step = strip.spec, strip.spec.arithmetic.step
+    bits = spec.aligned.aligned_bits
+    tops = [_top(strip, top, each, tame=False) for top, each in zip(largest, c, strict=True)]
     scales = [per_unit(top, bits) for top in tops]
     units = [(each * scale).intrinsic("trunc") for each, scale in zip(c, scales, strict=True)]
     if isinstance(step, Grouped):
-        units = _add_groups(tile, units, scales, step)
+        units = _add_groups(strip, units, scales, step)
     else:
-        units = tile.fold(
+        units = strip.fold(
             units,
             lambda row, total, a, b: total + (a * b * scales[row]).intrinsic("trunc"),
             0,
-            step.block // layout.sets,
+            step.block // spec.sets,
         )
-    return [_renormalize(layout, each * unit(top, bits), tame=False) for each, top in zip(units, tops, strict=True)]
+    return [_renormalize(spec, each * unit(top, bits), tame=False) for each, top in zip(units, tops, strict=True)]
 
 
-def _add_groups(tile: Tile, units: Rows, scales: Rows, step: Grouped) -> Rows:
+def _add_groups(strip: Strip, units: Rows, scales: Rows, step: Grouped) -> Rows:
     """A group's products share their block scales, so their sum is exact, fused or not."""
     totals = [Variable(each) for each in units]
-    for start in tile.function.range(0, step.block, step.group):
-        sums = tile.fold(tile.zeros(), lambda _, total, a, b: a.intrinsic("fmuladd", b, total), start, step.group)
+    for start in strip.function.range(0, step.block, step.group):
+        sums = strip.fold(strip.zeros(), lambda _, total, a, b: a.intrinsic("fmuladd", b, total), start, step.group)
         for total, group, scale in zip(totals, sums, scales, strict=True):
             total.value += (group * scale).intrinsic("trunc")
     return [total.value for total in totals]
 
 
-def _top(tile: Tile, largest: Value, c: Value, tame: bool) -> Value:
+def _top(strip: Strip, largest: Value, c: Value, tame: bool) -> Value:
     """The binade of the block's largest exponent, c and the floor included."""
-    layout, floor, lowest = tile.layout, tile.layout.aligned.floor, tile.layout.arithmetic.acc.min_exponent
-    of_c = finite_binade_of(c, lowest) if layout.step_for_step else binade_of(c)
-    if tame or layout.product_range[0] >= lowest or (floor is not None and floor >= lowest):
+    spec, floor, lowest = strip.spec, strip.spec.aligned.floor, strip.spec.arithmetic.acc.min_exponent
+    of_c = finite_binade_of(c, lowest) if spec.step_for_step else binade_of(c)
+    if tame or spec.product_range[0] >= lowest or (floor is not None and floor >= lowest):
         # No product can lie below a subnormal c, so a zero c may as well count as one.
-        return higher(tile.binades(largest, lowest if floor is None else max(floor, lowest)), of_c)
-    of_c = c.equals(0.0).select(of_c.like(0), higher(of_c, binade(lowest, layout.lane)))
-    return higher(tile.binades(largest, floor), of_c)
+        return higher(strip.binades(largest, lowest if floor is None else max(floor, lowest)), of_c)
+    of_c = c.equals(0.0).select(of_c.like(0), higher(of_c, binade(lowest, spec.lane)))
+    return higher(strip.binades(largest, floor), of_c)
 
 
-def _renormalize(layout: Layout, total: Value, tame: bool) -> Value:
-    step, acc = layout.aligned, layout.arithmetic.acc
+def _renormalize(spec: KernelSpec, total: Value, tame: bool) -> Value:
+    step, acc = spec.aligned, spec.arithmetic.acc
     if not tame:
         return round_to(total, acc, step.rounding, step.kept_bits(acc)) + 0.0
-    kept = (total.bits & -1 << lane_format(layout.lane).fraction_bits - step.result_bits).view(layout.lane)
+    kept = (total.bits & -1 << lane_format(spec.lane).fraction_bits - step.result_bits).view(spec.lane)
     # Only a float32 subnormal can lose all its bits here, and leave -0.
-    return kept + 0.0 if layout.lane == F32 and step.result_bits < step.aligned_bits else kept
+    return kept + 0.0 if spec.lane == F32 and step.result_bits < step.aligned_bits else kept

@@ -2,37 +2,30 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from mmaemu.arithmetic.formats import Format
 from mmaemu.arithmetic.steps import Grouped, Pairwise
-from mmaemu.cpu.codes import code_type, decode, decode_short, is_negative, magnitude_of, shortfall
-from mmaemu.cpu.function import Variable
-from mmaemu.cpu.layout import Layout
-from mmaemu.cpu.values import Value
-
-
-class Staging(NamedTuple):
-    """Codes as [k, row] or [k, column], and a block scale for each, with a line of `pitch` bytes for every k."""
-
-    codes: Value
-    scales: Value
-    pitch: Value
+from mmaemu.cpu.jit.codes import code_type, decode, decode_short, is_negative, magnitude_of, shortfall
+from mmaemu.cpu.jit.function import Variable
+from mmaemu.cpu.jit.values import Value
+from mmaemu.cpu.settings import Staging
+from mmaemu.cpu.spec import KernelSpec
 
 
 def pack_block(
-    layout: Layout,
+    spec: KernelSpec,
     side: Literal["a", "b"],
-    staging: Staging,
+    staging: Staging[Value],
     k: Value,
     lane: Value,
     out: Value,
     for_each_line: Callable[[], None] = lambda: None,
 ) -> None:
     """Pack the block that starts at line `k`, for the panel that starts at row or column `lane`."""
-    f, arithmetic = out.function, layout.arithmetic
-    packing, fmt = (layout.a, arithmetic.a) if side == "a" else (layout.b, arithmetic.b)
-    lanes, plane_bits = packing.value.lanes, layout.exponent.bits
+    f, arithmetic = out.function, spec.arithmetic
+    packing, fmt = (spec.a, arithmetic.a) if side == "a" else (spec.b, arithmetic.b)
+    lanes, plane_bits = packing.value.lanes, spec.exponent.bits
 
     def read(origin: Value, fmt: Format, position: Value) -> Value:
         return f.load(code_type(fmt, lanes), origin + lane * fmt.size + (k + position) * staging.pitch)
@@ -41,62 +34,62 @@ def pack_block(
         copies = ((1 << packing.exponent.bits) - 1) // ((1 << plane_bits) - 1)
         f.store(value.to(packing.exponent) * copies, address)
 
-    for index in f.unrolled(layout.sets, 1):
+    for index in f.unrolled(spec.sets, 1):
         start = out + index * packing.set_size
-        for first in f.range(0, layout.members, plane_bits):
-            nonzeros, signs = (Variable(f.constant(layout.exponent.times(lanes), 0)) for _ in range(2))
-            for member in f.range(first, (first + plane_bits).min(layout.members)):
-                position = (member // layout.dealt * layout.sets + index) * layout.dealt + member % layout.dealt
+        for first in f.range(0, spec.members, plane_bits):
+            nonzeros, signs = (Variable(f.constant(spec.exponent.times(lanes), 0)) for _ in range(2))
+            for member in f.range(first, (first + plane_bits).min(spec.members)):
+                position = (member // spec.dealt * spec.sets + index) * spec.dealt + member % spec.dealt
                 code, scale = read(staging.codes, fmt, position), None
                 if arithmetic.scale:
                     scale = read(staging.scales, arithmetic.scale, position)
                 for_each_line()
-                value = _value(layout, side, code, scale)
+                value = _value(spec, side, code, scale)
                 f.store(value, start + member * packing.value.size)
                 if packing.exponent_count:
-                    nonzero, exponent = _exponent(layout, fmt, code, scale)
-                    if layout.method == "integers":
-                        exponent = (abs(value) < math.inf).select(exponent, layout.packed_special)
+                    nonzero, exponent = _exponent(spec, fmt, code, scale)
+                    if spec.method == "integers":
+                        exponent = (abs(value) < math.inf).select(exponent, spec.packed_special)
                     store_narrow(exponent, start + packing.exponents_at + member * packing.exponent.size)
                     for plane, flag in ((nonzeros, nonzero), (signs, is_negative(code, fmt))):
-                        plane.value = plane.value + plane.value + flag.to(layout.exponent)
+                        plane.value = plane.value + plane.value + flag.to(spec.exponent)
             if packing.plane_count:
                 pair = start + packing.planes_at + first // plane_bits * (2 * packing.exponent.size)
                 store_narrow(nonzeros.value & ~signs.value, pair)
                 store_narrow(nonzeros.value & signs.value, pair + packing.exponent.size)
 
 
-def _value(layout: Layout, side: Literal["a", "b"], code: Value, scale: Value | None) -> Value:
-    arithmetic = layout.arithmetic
+def _value(spec: KernelSpec, side: Literal["a", "b"], code: Value, scale: Value | None) -> Value:
+    arithmetic = spec.arithmetic
     fmt = arithmetic.a if side == "a" else arithmetic.b
     if isinstance(arithmetic.step, Pairwise):
         value = decode(code, fmt)
         return (abs(value) < 2.0**fmt.min_exponent).select(value.like(0.0), value)
-    value = decode_short(code, fmt).to(layout.lane)
+    value = decode_short(code, fmt).to(spec.lane)
     if arithmetic.scale and scale is not None:
-        value *= decode(scale, arithmetic.scale).to(layout.lane)
+        value *= decode(scale, arithmetic.scale).to(spec.lane)
     if side == "b":
         return value
     # Only products matter, so a, which is decoded less often, makes up what both fall short by.
-    nudge = 1 + 2.0**-layout.nudge_bits if layout.one_fma else 1
-    return value * (nudge * shortfall(arithmetic.a, layout.target) * shortfall(arithmetic.b, layout.target))
+    nudge = 1 + 2.0**-spec.nudge_bits if spec.one_fma else 1
+    return value * (nudge * shortfall(arithmetic.a, spec.target) * shortfall(arithmetic.b, spec.target))
 
 
-def _exponent(layout: Layout, fmt: Format, code: Value, scale: Value | None) -> tuple[Value, Value]:
+def _exponent(spec: KernelSpec, fmt: Format, code: Value, scale: Value | None) -> tuple[Value, Value]:
     """Whether each operand is nonzero, and its packed exponent."""
-    arithmetic, magnitude = layout.arithmetic, magnitude_of(code, fmt)
+    arithmetic, magnitude = spec.arithmetic, magnitude_of(code, fmt)
     nonzero = magnitude.differs(0)
-    offset = layout.span - layout.exponent_range(fmt)[0]
+    offset = spec.span - spec.exponent_range(fmt)[0]
     if isinstance(arithmetic.step, Grouped):
-        exponent = code.function.constant(layout.exponent.times(code.type.lanes), offset)
+        exponent = code.function.constant(spec.exponent.times(code.type.lanes), offset)
     else:
-        exponent = _field(magnitude, fmt).to(layout.exponent) + (offset - fmt.bias)
+        exponent = _field(magnitude, fmt).to(spec.exponent) + (offset - fmt.bias)
         # Widening makes subnormals normal: each leading zero then lowers the exponent.
         for zeros in range(min(fmt.fraction_bits, fmt.min_exponent - arithmetic.min_exponent(fmt))):
-            exponent -= (magnitude < 1 << fmt.fraction_bits - zeros).to(layout.exponent)
+            exponent -= (magnitude < 1 << fmt.fraction_bits - zeros).to(spec.exponent)
     if arithmetic.scale and scale is not None:
         magnitude = magnitude_of(scale, arithmetic.scale)
-        exponent += _field(magnitude, arithmetic.scale).to(layout.exponent) - arithmetic.scale.bias
+        exponent += _field(magnitude, arithmetic.scale).to(spec.exponent) - arithmetic.scale.bias
         if arithmetic.scale.fraction_bits:
             nonzero &= magnitude.differs(0)
     return nonzero, nonzero.select(exponent, 0)

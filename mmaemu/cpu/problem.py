@@ -1,13 +1,15 @@
 """A plan with its arrays' strides, rearranged into the equivalent product that the kernels compute fastest."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from mmaemu.cpu.records import ARRAYS
+import numpy as np
+
+from mmaemu.cpu.settings import ARRAYS
 from mmaemu.plans.matmul import Plan, Shape
 
-# An array's shape, strides and bytes per code.
-Geometry = tuple[Shape, tuple[int, ...], int]
+# An array's shape, strides and dtype.
+Geometry = tuple[Shape, tuple[int, ...], np.dtype[Any]]
 
 _OF_COLUMNS = {"b": "a", "block_b": "block_a", "scale_b": "scale_a"}
 _MIRROR = {**_OF_COLUMNS, **{of_rows: of_columns for of_columns, of_rows in _OF_COLUMNS.items()}}
@@ -16,6 +18,7 @@ _MIRROR = {**_OF_COLUMNS, **{of_rows: of_columns for of_columns, of_rows in _OF_
 class View(NamedTuple):
     source: int  # the array's place among the caller's
     size: int
+    swapped: bool  # whether its bytes are in the other order
     strides: tuple[int, ...]  # one for each axis of the plan's shape; zero where the array is broadcast
 
 
@@ -29,9 +32,10 @@ class Problem:
         views = {}
         for source, (name, geometry) in enumerate(zip(ARRAYS, geometries, strict=True)):
             if geometry is not None:
-                shape, strides, size = geometry
+                shape, strides, dtype = geometry
                 own = tuple(stride * (length > 1) for length, stride in zip(shape, strides, strict=True))
-                views[name] = View(source, size, (0,) * (len(plan.shape) - len(shape)) + own)
+                padded = (0,) * (len(plan.shape) - len(shape)) + own
+                views[name] = View(source, dtype.itemsize, not dtype.isnative, padded)
         return cls(plan, views)
 
     def transposed(self) -> "Problem":

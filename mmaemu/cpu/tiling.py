@@ -7,8 +7,8 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from mmaemu.arithmetic.order import ceil_div
-from mmaemu.cpu.layout import PANEL_ROWS, Layout
 from mmaemu.cpu.problem import Problem
+from mmaemu.cpu.spec import PANEL_ROWS, KernelSpec
 from mmaemu.plans.matmul import Plan
 
 # Copying and decoding a value of b costs about as much as this many products with it; likewise a.
@@ -35,31 +35,31 @@ class Tiling(NamedTuple):
     threads: int
 
 
-def work_of(plan: Plan, layout: Layout) -> int:
+def work_of(plan: Plan, spec: KernelSpec) -> int:
     """Roughly the time that a product takes, in products of the fastest kernel."""
     order, block = plan.order, plan.arithmetic.step.block
     chain = min(order.run or order.k, order.length(0))
     padded_k = ceil_div(order.k, chain) * _round_up(chain, block)
-    slowness = layout.lane.size // 4 * SLOWNESS_BY_METHOD[layout.method] * SLOWNESS_BY_VECTORS[layout.vectors]
-    return int(prod(plan.batch) * _cost(plan.m, _round_up(plan.n, layout.columns)) * (padded_k + 64) * slowness)
+    slowness = spec.lane.size // 4 * SLOWNESS_BY_METHOD[spec.method] * SLOWNESS_BY_VECTORS[spec.vectors]
+    return int(prod(plan.batch) * _cost(plan.m, _round_up(plan.n, spec.columns)) * (padded_k + 64) * slowness)
 
 
-def arrange(given: Problem, layout: Layout) -> tuple[Problem, int]:
+def arrange(given: Problem, spec: KernelSpec) -> tuple[Problem, int]:
     """The form of a product that wastes the fewest lanes, and how many registers wide its panels should be."""
     straight = given.folded()
-    if work_of(straight.plan, layout) < WORTH_ANOTHER_KERNEL:
-        return straight, layout.vectors
+    if work_of(straight.plan, spec) < WORTH_ANOTHER_KERNEL:
+        return straight, spec.vectors
     choices = [
-        (work_of(problem.plan, replace(layout, vectors=vectors)) * handicap, problem, vectors)
+        (work_of(problem.plan, replace(spec, vectors=vectors)) * handicap, problem, vectors)
         for problem, handicap in ((straight, 1), (given.transposed().folded(), TURNED_HANDICAP))
         for vectors in SLOWNESS_BY_VECTORS
     ]
     return min(choices, key=itemgetter(0))[1:]
 
 
-def choose_tiling(problem: Problem, layout: Layout, most_threads: int) -> Tiling:
+def choose_tiling(problem: Problem, spec: KernelSpec, most_threads: int) -> Tiling:
     plan, b = problem.plan, problem.views["b"]
-    threads = max(min(most_threads, isqrt(work_of(plan, layout) // WORK_PER_THREAD)), 1)
+    threads = max(min(most_threads, isqrt(work_of(plan, spec) // WORK_PER_THREAD)), 1)
     streams_rows = plan.m <= PANEL_ROWS and abs(b.strides[-2]) >= abs(b.strides[-1])
     depth, most_columns = WIDE_STAGE if streams_rows else STAGE
 
@@ -70,7 +70,7 @@ def choose_tiling(problem: Problem, layout: Layout, most_threads: int) -> Tiling
         """Threads never finish together: one is left with part of a task."""
         return (ceil_div(tasks(*sides), threads) + 0.25 * (threads > 1)) * _cost(*sides)
 
-    sides = product(_sides(plan.m, MOST_ROWS, PANEL_ROWS), _sides(plan.n, most_columns, layout.columns))
+    sides = product(_sides(plan.m, MOST_ROWS, PANEL_ROWS), _sides(plan.n, most_columns, spec.columns))
     rows, columns = min(sides, key=duration)
     block, count = plan.arithmetic.step.block, tasks(rows, columns)
     return Tiling(min(rows, plan.m), columns, _round_up(min(depth, plan.k), block), count, min(threads, count))

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 
 import mmaemu
 from mmaemu.arithmetic.formats import BF16, E4M3, E5M2FNUZ, FP16
-from mmaemu.cpu import backend, compiler
+from mmaemu.cpu import backend
 from mmaemu.cpu.advance import write_advance
-from mmaemu.cpu.copying import write_copy
 from mmaemu.cpu.epilogue import write_finish
-from mmaemu.cpu.target import Target, host_target
+from mmaemu.cpu.jit import compiler
+from mmaemu.cpu.jit.copying import write_copy
+from mmaemu.cpu.jit.target import Target, host_target
 from mmaemu.cpu.walk import write_walk
 from mmaemu.library.scaling import Scaling, epilogue_of
 from mmaemu.plans.matmul import Operands
@@ -60,12 +61,12 @@ def test_every_method_on_each_target(target, each):
 @pytest.mark.parametrize("each", COVERING_INSTRUCTIONS, ids=str)
 def test_the_fastest_kernel_passes_its_self_test(each):
     """Otherwise a mistake in it would show only as a slower kernel's right answers."""
-    assert backend.trusted_layout(each.arithmetic) == fastest(each.arithmetic)
+    assert backend.trusted_spec(each.arithmetic) == fastest(each.arithmetic)
 
 
 def test_a_processor_without_fma_gets_the_method_that_needs_none():
     old = Target("x86_64-unknown-linux-gnu", "x86-64-v2", "+sse4.2,-fma,+fma4")
-    assert [layout.method for layout in backend.candidates(SAMPLE[0].arithmetic, old)] == ["step_for_step"]
+    assert [spec.method for spec in backend.candidates(SAMPLE[0].arithmetic, old)] == ["step_for_step"]
 
 
 @pytest.mark.parametrize("kind", UNITS)
@@ -160,7 +161,7 @@ def test_an_fp16_tie_is_broken_by_a_bit_that_float32_cannot_hold():
 
 @pytest.mark.parametrize("exponent", [*range(-136, -120), *range(92, 98), *range(100, 128, 3)])
 def test_bf16_products_near_the_ends_of_float32(exponent):
-    """All of a tile's largest exponents are the same, so the whole tile is on one side of the test for the ends."""
+    """All of a strip's largest exponents are the same, so the whole strip is on one side of the test for the ends."""
     arithmetic, rng = instruction("hopper", "bf16").arithmetic, np.random.default_rng(exponent + 200)
     sizes = np.where(np.arange(16), 2.0 ** -rng.integers(0, 14, 16), 1)
     a = (rng.uniform(1, 1.99, (8, 16)) * sizes * 2.0 ** (exponent // 2)).astype(BF16.dtype)
@@ -190,10 +191,10 @@ def test_every_fp16_code_is_decoded(target):
 def test_kernels_compile_for_arm64(triple):
     arm = Target(triple, "generic")
     sample = SAMPLE if "linux" in triple else SAMPLE[:1]
-    layouts = [backend.candidates(each.arithmetic, arm)[0] for each in sample]
-    layouts += [replace(layouts[0], vectors=1), replace(layouts[0], method="step_for_step")]
+    specs = [backend.candidates(each.arithmetic, arm)[0] for each in sample]
+    specs += [replace(specs[0], vectors=1), replace(specs[0], method="step_for_step")]
     functions = [
-        *map(write_advance, layouts),
+        *map(write_advance, specs),
         *(write_copy(arm, size) for size in (1, 2, 4)),
         write_finish(arm, epilogue_of(Scaling(), True, True).ending, BF16, E5M2FNUZ),
         write_walk(arm),

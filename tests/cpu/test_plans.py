@@ -14,10 +14,9 @@ from mmaemu import generators, reference
 from mmaemu.arithmetic.formats import FP16, FP32
 from mmaemu.arithmetic.order import Order, ceil_div
 from mmaemu.cpu import backend, tiling
-from mmaemu.cpu.job import prepare
+from mmaemu.cpu.jit.target import host_target
+from mmaemu.cpu.preparation import prepare
 from mmaemu.cpu.problem import Problem
-from mmaemu.cpu.target import host_target
-from mmaemu.cpu.threads import run_job
 from mmaemu.library.scaling import Scaling
 from mmaemu.plans.matmul import Operands
 from mmaemu.testing import assert_bitwise_equal
@@ -39,7 +38,7 @@ def test_any_plan_in_each_equivalent_form(call):
         problem = turn(Problem.of(plan, backend.geometries_of(arrays))).folded()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(tiling, "WORK_PER_THREAD", 1)
-            run_job(prepare(problem, backend.candidates(problem.plan.arithmetic, host_target())[0], 3), arrays)
+            prepare(problem, backend.candidates(problem.plan.arithmetic, host_target())[0], 3).run(arrays)
         assert_bitwise_equal(arrays[-1].view(plan.out.dtype), want)
 
 
@@ -117,18 +116,18 @@ def test_nothing_outside_the_arrays_is_touched(arithmetic):
         held[...] = array
         return held
 
-    layout = backend.candidates(arithmetic, host_target())[0]
+    spec = backend.candidates(arithmetic, host_target())[0]
     for (m, k, n), order, at_end in product([(1, 1, 1), (3, 70, 5), (17, 19, 67), (65, 65, 15)], "CF", (0, 1)):
         plan, operands = plan_of(arithmetic, m, k, n), generated(arithmetic, "gauss40", m, k, n)
         want = reference.run(plan, operands)
         arrays = tuple(None if each is None else fenced(each, order, at_end) for each in (*operands, ~want))
-        run_job(prepare(Problem.of(plan, backend.geometries_of(arrays)), layout, 1), arrays)
+        prepare(Problem.of(plan, backend.geometries_of(arrays)), spec, 1).run(arrays)
         assert np.array_equal(arrays[-1], want)
 
 
 def test_the_cpu_backend_never_uses_the_reference_for_a_product(monkeypatch):
     a, b, c = generators.make("gauss40", 2, 3, 2)
     want = mmaemu.matmul(a, b, c, backend="reference")
-    backend.trusted_layout(FP8)
+    backend.trusted_spec(FP8)
     monkeypatch.delattr(reference, "run")
     assert_bitwise_equal(mmaemu.matmul(a, b, c, backend="cpu"), want)

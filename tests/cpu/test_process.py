@@ -20,7 +20,8 @@ import pytest
 
 import mmaemu
 from mmaemu import generators, reference
-from mmaemu.cpu import CpuError, auto, backend, job, target, threads, tiling
+from mmaemu.cpu import CpuError, auto, backend, preparation, tiling
+from mmaemu.cpu.jit import compiler, target, threads
 from mmaemu.ops.matmul import plan_matmul
 from mmaemu.runtime import cores, floatmode
 from mmaemu.testing import assert_bitwise_equal
@@ -62,7 +63,7 @@ def fresh(monkeypatch):
     """Forget what has passed its self-test or been prepared, before and after a test that changes the rules."""
 
     def forget():
-        backend._job.cache_clear()
+        backend._tasks.cache_clear()
         backend._passes_self_test.cache_clear()
         mmaemu.cpu.set_num_threads(None)
 
@@ -176,7 +177,7 @@ def test_fork_while_other_threads_compile_and_multiply(tmp_path):
         for _ in range(3):
             if os.fork() == 0:
                 signal.alarm(60)
-                mmaemu.cpu.threads.LONG_WORK = 0  # so that the child depends on helpers of its own
+                mmaemu.cpu.jit.threads.LONG_WORK = 0  # so that the child depends on helpers of its own
                 check()
                 mmaemu.matmul(a, b, preset="turing", backend="cpu")
                 os._exit(0)
@@ -269,7 +270,7 @@ def test_scratch_memory_stays_small(fresh, m, k, n):
 def test_many_cores_share_one_limit_on_scratch_memory():
     plan = plan_matmul((FP8.arithmetic.a.dtype, (8192, 8192)), (FP8.arithmetic.b.dtype, (8192, 24576)))
     arrays = (ones(FP8.arithmetic.a, 8192, 8192), ones(FP8.arithmetic.b, 8192, 24576), *[None] * 7)
-    prepared = backend._job(plan, backend.geometries_of((*arrays, ones(plan.out, *plan.shape))), 4096)
+    prepared = backend._tasks(plan, backend.geometries_of((*arrays, ones(plan.out, *plan.shape))), 4096)
     assert 64 << 20 < prepared.threads * prepared.scratch_size < 256 << 20
 
 
@@ -277,7 +278,7 @@ def test_many_cores_share_one_limit_on_scratch_memory():
 def test_the_callers_float_mode_is_neither_felt_nor_changed(shared_out, mode):
     """Helpers inherit the mode of the thread that starts them."""
     shared_out.setattr(threads, "_pool", threads.Pool())
-    job.kernel.cache_clear()
+    compiler.kernel.cache_clear()
     probe = np.array([1.0, 2.0**-1022]), np.array([2.0**-60, -(2.0**-1023)])
     for each in (FP8, instruction("hopper", "bf16"), instruction("cdna1", "bf16")):
         for name, options in (("gauss40", {"promote_every": 32}), ("underflow", {}), ("underflow", {"split_k": 2})):
@@ -295,16 +296,16 @@ def test_the_callers_float_mode_is_neither_felt_nor_changed(shared_out, mode):
 @pytest.mark.parametrize("each", [FP8, instruction("hopper", "fp16"), instruction("ampere", "e4m3")], ids=str)
 def test_a_processor_that_ignores_the_rounding_mode_gets_the_slower_method(fresh, each):
     """Some emulators and instrumentation tools are such processors."""
-    mode = job.mode
-    fresh.setattr(job, "mode", lambda target, toward_zero: mode(target))
-    assert backend.trusted_layout(each.arithmetic).step_for_step
+    mode = preparation.mode
+    fresh.setattr(preparation, "mode", lambda target, toward_zero: mode(target))
+    assert backend.trusted_spec(each.arithmetic).step_for_step
     assert_right(each)
 
 
 def test_when_every_kernel_fails_cpu_raises_and_auto_uses_the_reference(fresh):
-    write = job.write_advance
+    write = preparation.write_advance
     wrong = instruction("ada", "e4m3").arithmetic
-    fresh.setattr(job, "write_advance", lambda layout: write(replace(layout, arithmetic=wrong)))
+    fresh.setattr(preparation, "write_advance", lambda spec: write(replace(spec, arithmetic=wrong)))
     fresh.setattr(auto, "ALLOWANCE_SECONDS", 0)
     with pytest.raises(CpuError, match=r"self-test.*backend='reference'"):
         assert_right()
@@ -325,13 +326,13 @@ def test_a_small_first_call_loads_no_compiler_and_many_small_calls_do():
 
 def test_auto_compiles_at_once_for_a_large_product(fresh):
     a, b, _ = generators.make("gauss40", 256, 1024, 256)
-    backend.trusted_layout(FP8.arithmetic)
+    backend.trusted_spec(FP8.arithmetic)
     fresh.delattr(reference, "run")
     assert_bitwise_equal(mmaemu.matmul(a, b), mmaemu.matmul(a, b, backend="cpu"))
 
 
 COUNTING_COMPILATIONS = """
-    from mmaemu.cpu import compiler
+    from mmaemu.cpu.jit import compiler
     built, build = [], compiler.object_code
     compiler.object_code = lambda *arguments: built.append(1) or build(*arguments)
     check()
@@ -352,7 +353,7 @@ def test_the_cache_survives_racing_writers_and_damage(tmp_path):
 
 
 def test_a_changed_kernel_is_not_served_from_the_cache():
-    addresses = {job.address_of(job.write_copy(target.host_target(), size)) for size in (1, 2, 1)}
+    addresses = {compiler.address_of(preparation.write_copy(target.host_target(), size)) for size in (1, 2, 1)}
     assert len(addresses) == 2
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from mmaemu import generators, reference
 from mmaemu.arithmetic.order import Order
 from mmaemu.cpu import backend
-from mmaemu.cpu.target import X86_LEVELS, native_target, x86_level
+from mmaemu.cpu.jit.target import X86_LEVELS, native_target, x86_level
 from mmaemu.library.scaling import epilogue_of
 from mmaemu.plans.matmul import Operands, Plan
 from mmaemu.testing import assert_bitwise_equal
@@ -41,10 +41,10 @@ def from_every_generator(arithmetic, m, k, n, seed=0):
     return plan_of(arithmetic, m, k, n, (len(generators.NAMES),)), operands
 
 
-def assert_agrees(plan, operands, *layouts):
-    """With no layout, the backend chooses. A named one runs whether or not it would pass its self-test."""
+def assert_agrees(plan, operands, *specs):
+    """With no spec, the backend chooses. A named one runs whether or not it would pass its self-test."""
     __tracebackhide__ = True
     want = reference.run(plan, operands).view(plan.out.dtype)
-    for layout in layouts or [None]:
-        got = backend.run_with(layout, plan, operands) if layout else backend.run(plan, operands)
-        assert_bitwise_equal(got.view(plan.out.dtype), want, names=("cpu", "the reference"), note=f"{layout}")
+    for spec in specs or [None]:
+        got = backend.run_with(spec, plan, operands) if spec else backend.run(plan, operands)
+        assert_bitwise_equal(got.view(plan.out.dtype), want, names=("cpu", "the reference"), note=f"{spec}")

@@ -8,7 +8,7 @@ from functools import reduce
 
 from mmaemu.arithmetic.formats import FP32, FP64, Format
 from mmaemu.arithmetic.steps import Rounding
-from mmaemu.cpu.values import F32, F64, U32, Type, Value
+from mmaemu.cpu.jit.values import F32, F64, U32, Type, Value
 
 
 def lane_format(lane: Type) -> Format:

@@ -4,12 +4,13 @@ Addresses are plain 64-bit integers. Python's own loops and `if` run while the f
 `Function.when` and their like become loops and branches in it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
+from typing import Any
 
-from mmaemu.cpu.target import Target
-from mmaemu.cpu.values import I64, U32, Operand, Type, Value
+from mmaemu.cpu.jit.target import Target
+from mmaemu.cpu.jit.values import I64, U32, Operand, Type, Value
 
 
 class Function:
@@ -48,9 +49,9 @@ class Function:
         """Call an intrinsic that returns nothing."""
         self.do(self._call_of(name, "void", list(arguments)))
 
-    def call(self, address: Value, *arguments: Operand) -> Value:
-        """Call another compiled Function."""
-        listed = ", ".join(str(self.integer(argument)) for argument in arguments)
+    def call(self, address: Value, *arguments: "Operand | tuple[Any, ...]") -> Value:
+        """Call another compiled Function. A record stands for its words."""
+        listed = ", ".join(str(self.integer(argument)) for argument in flattened(arguments))
         return self.emit(I64, f"call i64 {self.pointer(address).removeprefix('ptr ')}({listed})")
 
     def pointer(self, address: Value) -> str:
@@ -137,6 +138,11 @@ class Function:
         types = (text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in arguments)
         self._declarations[f"declare {result} @llvm.{name}({', '.join(types)})"] = None
         return f"call {result} @llvm.{name}({', '.join(arguments)})"
+
+
+def flattened(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        yield from flattened(item) if isinstance(item, tuple) else (item,)
 
 
 class Variable:

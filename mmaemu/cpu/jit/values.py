@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
-    from mmaemu.cpu.function import Function
+    from mmaemu.cpu.jit.function import Function
 
 
 class Type(NamedTuple):

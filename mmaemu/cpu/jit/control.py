@@ -4,9 +4,9 @@ LLVM assumes the default mode and may move arithmetic across a switch. So a func
 floating-point arithmetic itself: it calls the ones that do.
 """
 
-from mmaemu.cpu.function import Function
-from mmaemu.cpu.target import Target
-from mmaemu.cpu.values import I64, U32, Operand, Value
+from mmaemu.cpu.jit.function import Function
+from mmaemu.cpu.jit.target import Target
+from mmaemu.cpu.jit.values import I64, U32, Operand, Value
 
 
 def mode(target: Target, toward_zero: bool = False) -> int:

@@ -3,13 +3,15 @@
 import hashlib
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import astuple
 from functools import cache
 from typing import Any
 
-from mmaemu.cpu.function import Function
-from mmaemu.cpu.target import Target, native_target
+from mmaemu.cpu.jit.function import Function
+from mmaemu.cpu.jit.target import Target, native_target
 from mmaemu.runtime.cache import cached
+from mmaemu.runtime.floatmode import ieee_defaults
 
 # A fork waits for a compilation in progress, so that no child inherits LLVM half-way through one.
 _lock = threading.RLock()
@@ -17,6 +19,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 _addresses: dict[str, int] = {}
+
+
+@cache
+def kernel(write: Callable[..., Function], *parameters: Any) -> int:
+    """The address of `write(*parameters)`, which is written and compiled once."""
+    with ieee_defaults():  # its constants are computed in Python
+        return address_of(write(*parameters))
 
 
 def address_of(function: Function) -> int:

@@ -7,8 +7,8 @@ from typing import Literal
 from mmaemu.arithmetic.formats import FP32, Format
 from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arithmetic.steps import Aligned, Arithmetic, Exact, Grouped, LateAdd, Pairwise, Staged
-from mmaemu.cpu.target import Target
-from mmaemu.cpu.values import F32, F64, U8, U16, U32, Type
+from mmaemu.cpu.jit.target import Target
+from mmaemu.cpu.jit.values import F32, F64, U8, U16, U32, Type
 
 PANEL_ROWS = 16
 PANEL_VECTORS = 4  # so that one register holds a panel's exponents
@@ -49,7 +49,7 @@ class Packing:
 
 
 @dataclass(frozen=True)
-class Layout:
+class KernelSpec:
     """Vectors run across the columns of b, a panel at a time. Rows of a are read one scalar at a time."""
 
     arithmetic: Arithmetic
@@ -89,7 +89,7 @@ class Layout:
         return self.vectors * self.target.vector_bytes // self.lane.size
 
     @property
-    def tile_rows(self) -> int:
+    def strip_rows(self) -> int:
         """Rows whose sums fill half the registers together; with their scales, for the integer method."""
         per_row = self.vectors * (1 if self.one_fma else 2)
         return 1 if self.step_for_step else min(self.target.registers // (2 * per_row), 4)

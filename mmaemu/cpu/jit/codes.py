@@ -3,8 +3,8 @@
 import math
 
 from mmaemu.arithmetic.formats import FP16, FP32, Format
-from mmaemu.cpu.target import Target
-from mmaemu.cpu.values import F16, F32, I16, U32, Type, Value, unsigned
+from mmaemu.cpu.jit.target import Target
+from mmaemu.cpu.jit.values import F16, F32, I16, U32, Type, Value, unsigned
 
 
 def code_type(fmt: Format, lanes: int) -> Type:
