@@ -39,6 +39,11 @@ def saturate_to(x: Values, fmt: Format) -> Values:
     return np.copysign(clipped + anchor - anchor, clipped)
 
 
+def past_ties(x: Values) -> Values:
+    """`x` with its last bit set. A tie of a narrower format moves just away from zero, and nothing else crosses one."""
+    return (x.view(np.uint64) | np.isfinite(x)).view(np.float64)
+
+
 def sticky_sum(terms: Iterable[Values]) -> Values:
     """The exact sum, with all that float64 cannot hold folded into its last bit, so that `round_to` rounds it once."""
     first, *others = terms

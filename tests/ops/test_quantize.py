@@ -1,13 +1,17 @@
 import math
+from fractions import Fraction
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
 import mmaemu
-from mmaemu.arithmetic.formats import BF16, E4M3, E5M2, FP16, FP32, INPUT_FORMATS
+from mmaemu.arithmetic.formats import BF16, E4M3, E5M2, FP16, FP32, INPUT_FORMATS, TF32
+from mmaemu.ops.quantize import cast
 from mmaemu.testing import assert_bitwise_equal
 from tests.support import oracle
+from tests.support.library_arrays import ALL_KINDS, LAYOUTS, codes_of, held_in
+from tests.support.memory import peak_bytes
 
 OUTPUTS = [*INPUT_FORMATS, FP32]
 
@@ -15,6 +19,29 @@ OUTPUTS = [*INPUT_FORMATS, FP32]
 def expected(values, fmt):
     codes = [oracle.encode(oracle.saturated(value, fmt.name), fmt.name) for value in np.ravel(values).tolist()]
     return np.array(codes, fmt.code_dtype).reshape(np.shape(values)).view(fmt.dtype)
+
+
+def nearest(values, fmt, rounding, saturate=True):
+    """The codes, from Fractions."""
+
+    def away(ratio):
+        return math.floor(abs(ratio) + Fraction(1, 2)) * (1 if ratio > 0 else -1)
+
+    def one(value):
+        value = max(min(value, fmt.largest), -fmt.largest) if saturate else value
+        if value and math.isfinite(value):
+            value = oracle.rounded(Fraction(value), fmt.name, away if rounding == "nearest_away" else round)
+        return oracle.encode(value, fmt.name)
+
+    return np.array([one(value) for value in values.tolist()], fmt.code_dtype)
+
+
+def singles_around_tf32_ties():
+    high = (
+        np.array([0, 1, 2, 1023, 1024, 0x1FC00, 0x1FC01, 0x3FBFE, 0x3FBFF, 0x3FC00, 0x3FE00, 0x3FFFF], np.uint32) << 13
+    )
+    codes = (high[:, None] + np.array([0, 1, 0xFFF, 0x1000, 0x1001, 0x1FFF], np.uint32)).ravel()
+    return np.concatenate([codes, codes | 1 << 31]).view(np.float32)
 
 
 def around_ties(fmt):
@@ -38,6 +65,57 @@ def test_float64_is_rounded_once_and_saturates(fmt):
 def test_every_nan_stays_nan_or_becomes_zero_where_there_is_none(fmt):
     x = np.array([0x7FF0 << 48 | 1, 0x7FF8 << 48, (1 << 63) - 1, 0xFFF0 << 48 | 1, (1 << 64) - 1], np.uint64).view("f8")
     assert mmaemu.quantize(x, fmt.name).view(fmt.code_dtype).tolist() == [oracle.encode(math.nan, fmt.name)] * 5
+
+
+@pytest.mark.parametrize("fmt", OUTPUTS, ids=str)
+def test_ties_go_away_from_zero_on_request(fmt):
+    x = around_ties(fmt)
+    assert_bitwise_equal(codes_of(mmaemu.quantize(x, fmt, rounding="nearest_away")), nearest(x, fmt, "nearest_away"))
+
+
+@pytest.mark.parametrize("fmt", [E4M3, BF16, TF32], ids=str)
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_every_kind_sends_ties_away_alike(kind, fmt):
+    with np.errstate(over="ignore"):
+        x = around_ties(fmt).astype(np.float32)
+    got = mmaemu.quantize(held_in(kind, x), fmt, rounding="nearest_away")
+    assert_bitwise_equal(codes_of(got), nearest(x, fmt, "nearest_away"))
+
+
+@pytest.mark.parametrize("rounding", ["nearest_even", "nearest_away"])
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_float32_into_tf32_saturates_or_overflows(kind, rounding):
+    x = singles_around_tf32_ties()
+    held = held_in(kind, x)
+    assert_bitwise_equal(codes_of(mmaemu.quantize(held, "tf32", rounding=rounding)), nearest(x, TF32, rounding))
+    assert_bitwise_equal(codes_of(cast(held, TF32, rounding)), nearest(x, TF32, rounding, saturate=False))
+
+
+def test_a_dask_array_keeps_the_rounding():
+    x = pytest.importorskip("dask.array").from_array(np.float32([1024.5, -1024.5]), 1)
+    assert mmaemu.quantize(x, "tf32", rounding="nearest_away").compute().tolist() == [1025, -1025]
+
+
+@pytest.mark.parametrize("out", [E4M3, TF32], ids=str)
+@pytest.mark.parametrize("source", [BF16, FP32], ids=str)
+@pytest.mark.parametrize("layout", [*LAYOUTS.values(), lambda x: x.byteswap().view(x.dtype.newbyteorder())])
+def test_no_layout_is_misread_or_copied_whole(layout, source, out):
+    x = np.linspace(-9, 9, 1 << 20, dtype=np.float32).astype(source.dtype).reshape(1024, -1)
+    held, want = layout(x), mmaemu.quantize(x, out)
+    assert_bitwise_equal(mmaemu.quantize(held[:2], out, held[2]), mmaemu.quantize(x[:2], out, x[2]))
+    got, peak = peak_bytes(mmaemu.quantize, held, out)
+    assert_bitwise_equal(got, want)
+    assert peak < want.nbytes + x.nbytes
+
+
+@pytest.mark.parametrize("shape", [(0, 10**9, 10**9), (10**12, 0, 1)])
+def test_an_empty_array_may_have_huge_axes(shape):
+    assert mmaemu.quantize(np.empty(shape, np.float32), "tf32").shape == shape
+
+
+def test_an_unknown_rounding_is_refused():
+    with pytest.raises(ValueError, match="nearest_away"):
+        mmaemu.quantize(np.ones(1), "tf32", rounding="rna")
 
 
 def test_the_product_is_not_rounded_to_float32_first():
