@@ -13,19 +13,21 @@ import re
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from importlib import metadata
+from importlib import import_module, metadata
 from itertools import product
 from os import cpu_count
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from mmaemu.arithmetic.formats import BF16, E4M3, E5M2, FP16  # noqa: E402
-from mmaemu.cuda import nvrtc  # noqa: E402
+from mmaemu.cuda import kernels, nvrtc  # noqa: E402
 from mmaemu.cuda.kernel import Kernel  # noqa: E402
 from mmaemu.cuda.ladders import ladder  # noqa: E402
+from mmaemu.cuda.launch import Operation  # noqa: E402
 from mmaemu.cuda.source import Source, kernel_source, support_source  # noqa: E402
 from mmaemu.hardware.chips import PRESETS  # noqa: E402
 from mmaemu.plans.matmul import FAMILIES  # noqa: E402
@@ -55,8 +57,16 @@ def shipped_kernels() -> dict[Kernel, list[int]]:
     return kernels
 
 
+def shipped_operations() -> list[Operation]:
+    modules = (import_module(f"{kernels.__name__}.{each.name}") for each in iter_modules(kernels.__path__))
+    return [
+        each for module in modules for each in vars(module).values() if isinstance(each, Operation) and each.prebuilt
+    ]
+
+
 def shipped_sources() -> dict[str, tuple[Source, list[int]]]:
     sources = {"support.fatbin": (support_source(), list(ARCHS))}
+    sources |= {f"{operation.name}.fatbin": (operation.source, list(ARCHS)) for operation in shipped_operations()}
     for kernel, archs in shipped_kernels().items():
         sources[f"{label(kernel)}.fatbin"] = kernel_source(kernel), archs
     return sources
@@ -152,14 +162,24 @@ def fatbin(compiler: PinnedNvrtc, source: Source, archs: list[int]) -> bytes:
 
 def build() -> None:
     compiler, sources = PinnedNvrtc(), shipped_sources()
+    stale = _stale(sources)
     with ThreadPoolExecutor(cpu_count()) as pool:
-        images = list(pool.map(lambda each: fatbin(compiler, *each), sources.values()))
+        images = list(pool.map(lambda name: fatbin(compiler, *sources[name]), stale))
     for path in FOLDER.glob("*.fatbin"):
-        path.unlink()
-    for name, image in zip(sources, images, strict=True):
+        if path.name not in sources:
+            path.unlink()
+    for name, image in zip(stale, images, strict=True):
         (FOLDER / name).write_bytes(image)
     (FOLDER / "manifest.json").write_text(json.dumps(manifest(sources), indent=1) + "\n")
     check()
+
+
+def _stale(sources: dict[str, tuple[Source, list[int]]]) -> list[str]:
+    """The files that the manifest in the folder does not vouch for."""
+    path, wanted = FOLDER / "manifest.json", manifest(sources)
+    present = json.loads(path.read_bytes()) if path.exists() else {}
+    same_compiler = present | {"fatbins": []} == wanted | {"fatbins": []}
+    return [entry["file"] for entry in wanted["fatbins"] if not (same_compiler and entry in present["fatbins"])]
 
 
 def report() -> None:

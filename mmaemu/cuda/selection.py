@@ -10,7 +10,7 @@ import numpy as np
 from mmaemu.arithmetic.order import Order, ceil_div
 from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.cuda import call, selftest
-from mmaemu.cuda.driver import DeviceInfo, bindings, check, device_info, private_stream
+from mmaemu.cuda.driver import DeviceInfo, bindings, check, device_info, elapsed_ms, private_stream
 from mmaemu.cuda.errors import NoCompilerError, SelfTestError
 from mmaemu.cuda.job import Job
 from mmaemu.cuda.kernel import Kernel
@@ -104,7 +104,7 @@ def _measure(kernel: Kernel, gpu: Gpu) -> float:
             multiply()
             check(cu.cuEventRecord(event, stream))
         check(cu.cuEventSynchronize(events[-1]))
-        best = min(check(cu.cuEventElapsedTime(*pair)) for pair in pairwise(events))
+        best = min(elapsed_ms(*pair) for pair in pairwise(events))
         for event in events:
             cu.cuEventDestroy(event)
         del multiply, operands  # freed here, where freeing cannot disturb a capture

@@ -12,6 +12,7 @@ from mmaemu.arithmetic.steps import Aligned, Arithmetic, Exact, Grouped, LateAdd
 from mmaemu.cuda.instructions import mma_sync_source, wgmma_source
 from mmaemu.cuda.job import ARGUMENT, format_fields
 from mmaemu.cuda.kernel import Kernel
+from mmaemu.cuda.views import EXTENT, STRIDED
 
 _STEPS = (Aligned, LateAdd, Grouped, Exact, Pairwise, Staged)
 
@@ -31,7 +32,7 @@ class Source:
 
 @cache
 def support_source() -> Source:
-    return Source("support", _expand("support.cu", {}))
+    return assemble("support", {})
 
 
 @cache
@@ -40,7 +41,7 @@ def kernel_source(kernel: Kernel) -> Source:
     generated = {"config.cuh": _config(kernel), "instruction.cuh": '#include "ptx.cuh"' + _instructions(kernel)}
     narrow = min(arithmetic.a.bits, arithmetic.b.bits) < 8
     exact_arch = kernel.method.endswith("wgmma") or (kernel.method == "mma_sync" and narrow)
-    return Source(kernel.method, _expand(f"{kernel.method}.cu", generated), exact_arch)
+    return assemble(kernel.method, generated, exact_arch)
 
 
 @cache
@@ -53,19 +54,24 @@ def kernel_hash() -> str:
 @cache
 def _files() -> dict[str, str]:
     """The kernel files without their comments, so that only a change of code makes a built kernel stale."""
-    folder = files("mmaemu.cuda") / "kernels"
-    return {path.name: re.sub(r"\s*//.*", "", path.read_text(encoding="utf-8")) for path in folder.iterdir()}
+    paths = (path for path in files("mmaemu.cuda.kernels").iterdir() if path.name.endswith((".cu", ".cuh")))
+    return {path.name: re.sub(r"\s*//.*", "", path.read_text(encoding="utf-8")) for path in paths}
 
 
-def _expand(name: str, generated: dict[str, str]) -> str:
-    """One text with every #include filled in, once: it is both what is compiled and what is hashed."""
-    unused = _files() | generated
+def assemble(name: str, generated: dict[str, str], exact_arch: bool = False) -> Source:
+    """kernels/NAME.cu with every #include filled in, once: that one text is both compiled and hashed."""
+    texts, included = _files() | STRIDED.headers() | EXTENT.headers() | generated, set()
+    texts["generated/Format.h"] = '#include "formats.cuh"'
 
-    def include(name: str) -> str:
-        text = unused.pop(name, "").replace("#pragma once", "")
-        return re.sub(r'#include "(.+)"', lambda found: include(found[1]), text)
+    def include(file: str) -> str:
+        if file not in texts:
+            raise FileNotFoundError(f"the {name} kernel needs {file}, which is neither in kernels/ nor generated")
+        if file in included or file == "generated/Specials.h":
+            return ""
+        included.add(file)
+        return re.sub(r'#include "(.+)"', lambda found: include(found[1]), texts[file].replace("#pragma once", ""))
 
-    return include(name)
+    return Source(name, include(f"{name}.cu"), exact_arch)
 
 
 def _instructions(kernel: Kernel) -> str:

@@ -72,10 +72,10 @@ def _quantize(x: Any, scale: Any, rule: _Rule) -> Any:
     else:
         require_broadcast(scale.shape, x.shape, "scale")
     if isinstance(kind, DeviceKind) and (index := kind.cuda_index(place)) is not None:
-        from mmaemu.cuda.quantize import quantize_in_place
+        from mmaemu.cuda.quantize import quantize_on_gpu
 
         options = ({"ties_away": True} if rule.ties_away else {}) | ({} if rule.saturate else {"saturate": False})
-        return quantize_in_place(x, source, scale, scale_format, rule.out, kind, place, index, **options)
+        return quantize_on_gpu(x, source, scale, scale_format, rule.out, kind, place, index, **options)
     with ieee_defaults(), np.errstate(all="ignore"):
         factors = np.array(scale).view(np.uint64) if number else stored_codes(scale, kind)
         codes = _quantize_codes(stored_codes(x, kind), source, factors, scale_format, rule)
