@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from mmaemu import torch as torch
     from mmaemu import transformer_engine as transformer_engine
     from mmaemu.analysis import identify, probe, trace
-    from mmaemu.library import Recipe, UnknownSplitError, scaled_mm
+    from mmaemu.library import Recipe, UnknownSplitError, mm, scaled_mm
     from mmaemu.ops.quantize_blocks import quantize_blocks
 
 __version__ = "0.1.0"
@@ -42,6 +42,7 @@ __all__ = [
     "emulate",
     "identify",
     "matmul",
+    "mm",
     "probe",
     "quantize",
     "quantize_blocks",
@@ -54,6 +55,7 @@ __all__ = [
 _HOMES = {
     "Recipe": "mmaemu.library",
     "UnknownSplitError": "mmaemu.library",
+    "mm": "mmaemu.library",
     "scaled_mm": "mmaemu.library",
     "quantize_blocks": "mmaemu.ops.quantize_blocks",
     "identify": "mmaemu.analysis",

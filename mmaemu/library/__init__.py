@@ -6,6 +6,7 @@ from mmaemu.library.recording import record_split_table
 from mmaemu.library.scaling import Scaling
 from mmaemu.library.split_table import SplitTable, Variant
 from mmaemu.library.splits import UnknownSplitError
+from mmaemu.library.unscaled import mm
 
 __all__ = [
     "RECIPES",
@@ -14,6 +15,7 @@ __all__ = [
     "SplitTable",
     "UnknownSplitError",
     "Variant",
+    "mm",
     "record_split_table",
     "resolve_recipe",
     "scaled_mm",

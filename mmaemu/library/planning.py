@@ -17,14 +17,13 @@ from mmaemu.library.recipes import Recipe, resolve_recipe
 from mmaemu.library.scales import BLOCK, LAYOUTS, find_layout, scale_shapes
 from mmaemu.library.scaling import epilogue_of
 from mmaemu.library.split_table import SplitTable, Variant
-from mmaemu.library.splits import checked_split_k, look_up_split
+from mmaemu.library.splits import Workspace
 from mmaemu.ops import arguments
 from mmaemu.ops.arguments import Description
 from mmaemu.ops.conversions import Conversions, dropped, from_number, reshaped, swizzled_size, unswizzled
 from mmaemu.plans.matmul import Plan, Shape
 
 NUMBER: Description = ("number", ())  # a scale given as a Python or NumPy number
-SMALLEST_TILE = 64  # of K, in any library: no more than this cannot be split. An RTX 4060 does split K = 128.
 _FLAG = int | np.bool
 WIDE_FORMATS = (FP32, FP16, BF16)
 OUT_FORMATS = (*WIDE_FORMATS, *(fmt for fmt in INPUT_FORMATS if fmt.bits == 8))
@@ -41,7 +40,7 @@ def plan_scaled_mm(
     bias: Description | None,
     scale_result: Description | None,
     out_dtype: Any,
-    fast: bool,
+    fast: bool | None,
     preset: str | Preset,
     recipe: str | Recipe,
     split_k: int | str | SplitTable,
@@ -49,6 +48,7 @@ def plan_scaled_mm(
     scale_format: Any,
     layout: str | None,
     swizzled: bool | None,
+    workspace: Workspace,
 ) -> tuple[Plan, Conversions]:
     hardware, library = resolve_preset(preset), resolve_recipe(recipe)
     if min(len(a[1]), len(b[1])) < 2:
@@ -57,9 +57,9 @@ def plan_scaled_mm(
     if any(fmt.size > 1 for fmt in formats):
         raise TypeError(
             f"scaled_mm multiplies FP8, FP6 and FP4, not {formats[0]} by {formats[1]}; "
-            "cast with mmaemu.quantize(x, 'e4m3'), or use mmaemu.matmul"
+            "cast with mmaemu.quantize(x, 'e4m3'), or use mmaemu.matmul or mmaemu.mm"
         )
-    if not isinstance(fast, _FLAG) or not isinstance(swizzled, _FLAG | None):
+    if not isinstance(fast, _FLAG | None) or not isinstance(swizzled, _FLAG | None):
         raise TypeError(f"use_fast_accum and swizzled must be True or False; got {fast!r} and {swizzled!r}")
     conversions = dict(arguments.unpackings(a[0], b[0]))
     call = _Call(library, *arguments.product_sizes(*arguments.value_shapes(a, b)), conversions)
@@ -76,7 +76,7 @@ def plan_scaled_mm(
         layout = call.layout(scale_a, scale_b, layout)
     if scale_result is not None:
         call.read_scale_result(scale_result, out)
-    bias_format = None if bias is None else call.bias_format(bias)
+    addend = None if bias is None else call.read_bias(bias)
 
     # Only tensor-wise and row-wise scales leave a choice of accumulation.
     if arithmetic.scale or layout is None:
@@ -84,16 +84,26 @@ def plan_scaled_mm(
     elif LAYOUTS[layout].per_run:
         kind_of_scales, fast, run = layout, False, BLOCK
     else:
-        kind_of_scales, run = layout, None if fast else library.promote_every
+        fast = library.fast_accum if fast is None else fast
+        kind_of_scales, run = layout, None if fast else library.run_on(hardware)
     variant = Variant(kind_of_scales, formats[0].name, formats[1].name, out.name, bool(fast), bias is not None)
-    order = library.order(kind_of_scales, call.k, call.parts(split_k, preset, variant), run)
+    sizes = call.m * (prod(call.batch) > 0), call.n, call.k
+    parts = library.parts(split_k, preset, sizes, variant, workspace)
+    order = library.order(kind_of_scales, call.k, parts, run)
 
     scaling = None if layout is None else library.scaling(layout, call.m, split=order.parts > 1)
     if scaling is None or (scaling.per_run and call.k == 0):  # without a run there is no scale to read
         scaling = None
         conversions.update(scale_a=dropped, scale_b=dropped)
     epilogue = epilogue_of(scaling, bias is not None, scale_result is not None and out not in WIDE_FORMATS)
-    return Plan(arithmetic, call.batch, call.m, call.n, order, out, epilogue, bias_format, hardware), conversions
+    return Plan(arithmetic, call.batch, call.m, call.n, order, out, epilogue, addend, hardware), conversions
+
+
+def bias_format(dtype: Any) -> Format:
+    fmt = next((fmt for fmt in WIDE_FORMATS if fmt.dtype_name == dtype_name(dtype)), None)
+    if fmt is None:
+        raise TypeError(f"bias has dtype {dtype_name(dtype)}; cast it to float32, float16 or bfloat16")
+    return fmt
 
 
 def _out_format(out_dtype: Any, default: Format) -> Format:
@@ -123,7 +133,7 @@ class _Call:
             self.recipe.require_layout(layout)
         allowed = list(self.recipe.scalings) if layout is None else [layout]
         sizes = self.m, self.n, self.k
-        found = find_layout(allowed, tuple(scale_a[1]), tuple(scale_b[1]), *sizes)
+        found = find_layout(allowed, tuple(scale_a[1]), tuple(scale_b[1]), self.batch, *sizes)
         if found is None:
             options = "; ".join("{} and {} ({})".format(*scale_shapes(name, *sizes), name) for name in allowed)
             raise ValueError(
@@ -153,12 +163,7 @@ class _Call:
         sizes = swizzled_size(self.m, count), swizzled_size(self.n, count)
         fits_tiles = sizes == tuple(map(prod, shapes))
         fits_plain = (shapes[0][-2:], shapes[1][-2:]) == ((self.m, count), (count, self.n))
-        if swizzled is None and fits_tiles and fits_plain and any(sizes):
-            raise ValueError(
-                f"block scales of shapes {shapes[0]} and {shapes[1]} could be plain or swizzled; pass swizzled=False "
-                "if they come from mmaemu.quantize_blocks, or swizzled=True if they were made for torch"
-            )
-        if fits_tiles and (swizzled or swizzled is None):
+        if fits_tiles and swizzled:
             self.conversions["block_a"] = unswizzled(f"{held_in}_a", self.m, count, k_axis=-1)
             self.conversions["block_b"] = unswizzled(f"{held_in}_b", self.n, count, k_axis=-2)
         elif fits_plain and not swizzled:
@@ -168,7 +173,8 @@ class _Call:
         else:
             raise ValueError(
                 f"the {scale} block scales have shapes {shapes[0]} and {shapes[1]}; swizzled they hold {sizes[0]} and "
-                f"{sizes[1]} elements, and plain they have shapes {(self.m, count)} and {(count, self.n)}"
+                f"{sizes[1]} elements, and plain they have shapes {(self.m, count)} and {(count, self.n)}. "
+                "Pass swizzled=True for scales in cuBLAS's tiles, as torch takes them; plain ones for b may need .T"
             )
         return arguments.instruction(preset, *formats, FP32, scale, block)
 
@@ -179,25 +185,20 @@ class _Call:
         if out in WIDE_FORMATS:
             self.conversions["scale_result"] = dropped
 
-    def bias_format(self, bias: Description) -> Format:
-        fmt = next((fmt for fmt in WIDE_FORMATS if fmt.dtype_name == dtype_name(bias[0])), None)
-        if fmt is None:
-            raise TypeError(f"bias has dtype {dtype_name(bias[0])}; cast it to float32, float16 or bfloat16")
-        shape = tuple(bias[1])
-        if len(shape) > 1 and prod(shape) == self.n and self.n in shape:  # torch reads any N elements as a row
+    def read_bias(self, bias: Description) -> Format:
+        shape, result = tuple(bias[1]), (*self.batch, self.m, self.n)
+        if shape[-1:] != (self.n,) and prod(shape) == self.n and self.n in shape:  # torch reads any N elements as a row
+            if arguments.broadcasts(shape, result) and 0 not in result:
+                raise ValueError(
+                    f"a bias of shape {shape} could hold one value for each of the {self.n} columns, or broadcast to "
+                    f"{result}; reshape it to {(self.n,)} for the first, or broadcast it to {result} yourself"
+                )
+            self.conversions["bias"] = reshaped("bias", (self.n,))
+        elif len(shape) > len(result) and prod(shape) == self.n == shape[-1]:
             self.conversions["bias"] = reshaped("bias", (self.n,))
         else:
-            arguments.require_broadcast(shape, (*self.batch, self.m, self.n), "bias")
-        return fmt
-
-    def parts(self, split_k: int | str | SplitTable, preset: str | Preset, variant: Variant) -> int:
-        split_k = checked_split_k(split_k)
-        if isinstance(split_k, int):
-            return split_k
-        table = self.recipe.splits if split_k == "auto" else split_k
-        if table is None or self.k <= SMALLEST_TILE or prod((*self.batch, self.m, self.n)) == 0:
-            return 1
-        return look_up_split(table, preset, self.m, self.n, self.k, variant)
+            arguments.require_broadcast(shape, result, "bias")
+        return bias_format(bias[0])
 
     def _read_scale(self, role: str, scale: Description, shape: Shape) -> None:
         if scale[0] is NUMBER[0]:

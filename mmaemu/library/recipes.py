@@ -2,13 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from mmaemu.arithmetic.order import Order
-from mmaemu.hardware.preset import Evidence
+from mmaemu.hardware.chips import PRESETS, resolve_preset
+from mmaemu.hardware.preset import Evidence, Preset
 from mmaemu.library.scales import BLOCK, LAYOUTS
 from mmaemu.library.scaling import Scaling
-from mmaemu.library.split_table import Origin, SplitTable
-from mmaemu.library.splits import SHIPPED
+from mmaemu.library.split_table import Origin, SplitTable, Variant
+from mmaemu.library.splits import (
+    SHIPPED,
+    Sizes,
+    UnknownSplitError,
+    can_split,
+    checked_split_k,
+    checked_workspace,
+    has_own_library,
+    look_up_split,
+)
 from mmaemu.ops.arguments import MAX_K, positive_int
 
 
@@ -27,6 +38,9 @@ class Recipe:
     reduce_kernel   Whether split calls end in cuBLASLt's kernel for adding parts, which has its own rules for zeros.
     splits          What `split_k="auto"` consults: a table, a shipped table's name, or None for a library
                     that never splits.
+    fast_accum      What an unset `use_fast_accum` means.
+    one_chain_on    The presets on which the library has no slow accumulation, whatever `use_fast_accum` says.
+    written_for     The preset whose cards run these steps. On other real hardware, `split_k="auto"` raises.
     """
 
     name: str
@@ -40,12 +54,17 @@ class Recipe:
     reduce_kernel: bool = False
     splits: SplitTable | str | None = None
     evidence: Evidence = field(default=Evidence(), compare=False, repr=False)
+    fast_accum: bool = False
+    one_chain_on: tuple[str, ...] = ()
+    written_for: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.scalings, Mapping) or not self.scalings:
             raise TypeError("scalings must map layouts to rules, as in {'tensor': mmaemu.library.Scaling('together')}")
         object.__setattr__(self, "scalings", dict(self.scalings))
         object.__setattr__(self, "split_tiles", dict(self.split_tiles))
+        presets = (self.one_chain_on,) if isinstance(self.one_chain_on, str) else self.one_chain_on
+        object.__setattr__(self, "one_chain_on", tuple(resolve_preset(name).name for name in presets))
         for layout, scaling in self.scalings.items():
             _check_scaling(layout, scaling)
             tile = positive_int(self.split_tiles.get(layout, self.split_tile), "split_tile", MAX_K)
@@ -68,6 +87,27 @@ class Recipe:
             rule = replace(rule, order="b_first" if rule.order == "a_first" else "a_first")
         reduced = split and self.reduce_kernel and (shape.per_run or rule.order == "together")
         return replace(shape, order=rule.order, addend="reduce" if reduced else rule.addend)
+
+    def run_on(self, preset: Preset) -> int | None:
+        """The run of slow accumulation on this hardware."""
+        return None if any(PRESETS[name] == preset for name in self.one_chain_on) else self.promote_every
+
+    def parts(self, split_k: Any, preset: str | Preset, sizes: Sizes, variant: Variant, workspace: Any) -> int:
+        """Into how many parts a call with these arguments cuts K."""
+        split_k, workspace = checked_split_k(split_k), checked_workspace(workspace)
+        if isinstance(split_k, int):
+            return split_k
+        if not can_split(*sizes):
+            return 1
+        if table := self.splits if split_k == "auto" else split_k:
+            return look_up_split(table, preset, *sizes, variant, workspace)
+        hardware = resolve_preset(preset)
+        if has_own_library(hardware, variant) and hardware != resolve_preset(self.written_for or hardware):
+            raise UnknownSplitError(
+                f"recipe {self.name!r} describes kernels for {self.written_for!r}, and what that library does on "
+                f"{hardware.name!r} is not known. Pass split_k=1 for the same steps around this instruction"
+            )
+        return 1
 
     def order(self, layout: str, k: int, parts: int, run: int | None) -> Order:
         tile = self.split_tiles.get(layout, self.split_tile)
@@ -97,17 +137,20 @@ _CUBLAS = Recipe(
     split_tiles={"128x128,1x128": 512, "1x128,128x128": 512},
     reduce_kernel=True,
     splits="h100-1mib",
+    one_chain_on=("blackwell", "blackwell-mma-sync", "rtx-blackwell", "cdna3"),
     evidence=Evidence("recorded", "torch._scaled_mm 2.11 with cuBLASLt 13.1 on an H100 SXM"),
 )
 _TE = replace(
     _CUBLAS,
     name="te",
     splits="h100-32mib",
+    fast_accum=True,
     evidence=Evidence("published", "Transformer Engine's source: cuBLASLt with a 32 MiB workspace"),
 )
 _DEEPGEMM = Recipe(
     "deepgemm",
     dict.fromkeys(("1x128,128x128", "1x128,1x128"), Scaling("together")),
+    written_for="hopper",
     evidence=Evidence("published", "DeepGEMM's sm_90 source and its disassembly"),
 )
 _VLLM = Recipe(
@@ -115,6 +158,7 @@ _VLLM = Recipe(
     dict.fromkeys(("tensor", "row"), Scaling("b_first", addend="bias")),
     promote_every=None,
     swap_up_to_m=64,
+    written_for="hopper",
     evidence=Evidence("published", "vLLM's CUTLASS kernels for sm_90, from their source"),
 )
 _RTX4060 = Recipe(

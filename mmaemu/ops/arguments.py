@@ -47,9 +47,7 @@ def describe(array: Any, role: str) -> Description:
         kind_of(array, role)
     except TypeError:
         if any_lazy([array]):
-            raise TypeError(
-                f"{role} is a Dask array, which only matmul and quantize take; call its .compute()"
-            ) from None
+            raise TypeError(f"{role} is a Dask array, which this function does not take; call its .compute()") from None
         raise
     return array.dtype, array.shape
 
@@ -178,9 +176,13 @@ def product_sizes(a: Shape, b: Shape, *others: Shape) -> tuple[Shape, int, int, 
     return batch, m, n, k
 
 
-def require_broadcast(shape: Shape, target: Shape, role: str) -> None:
+def broadcasts(shape: Shape, target: Shape) -> bool:
     sizes = zip(reversed(shape), reversed(target), strict=False)
-    if len(shape) > len(target) or any(size not in (1, wanted) for size, wanted in sizes):
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in sizes)
+
+
+def require_broadcast(shape: Shape, target: Shape, role: str) -> None:
+    if not broadcasts(shape, target):
         raise ValueError(f"{role} has shape {tuple(shape)}, which does not broadcast to {tuple(target)}")
 
 

@@ -16,6 +16,7 @@ from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arrays import kind_of
 from mmaemu.arrays.kind import Kind
 from mmaemu.plans.matmul import Operands, Shape
+from mmaemu.runtime.floatmode import ieee_defaults
 
 Conversion = Callable[[Operands[Any]], Any]
 Conversions = dict[str, Conversion]  # by the name of the operand that each gives
@@ -36,8 +37,11 @@ def reshaped(role: str, shape: Shape) -> Conversion:
 
 
 def as_float(number: Any, role: str) -> float:
+    if type(number) is float:
+        return number
     try:
-        return float(number)
+        with ieee_defaults():
+            return float(number)
     except OverflowError:
         raise ValueError(f"{role} is too large for a float; pass a float32 scale") from None
 
@@ -45,8 +49,9 @@ def as_float(number: Any, role: str) -> float:
 def from_number(role: str) -> Conversion:
     def convert(operands: Operands[Any]) -> Any:
         number = as_float(getattr(operands, role), role)
-        kind = kind_of(operands.a)
-        return _constant(number.hex(), kind, kind.place(operands.a))
+        like = getattr(operands.a, "_meta", operands.a)  # a Dask array's example of its chunks
+        kind = kind_of(like)
+        return _constant(number.hex(), kind, kind.place(like))
 
     return convert
 
@@ -54,7 +59,7 @@ def from_number(role: str) -> Conversion:
 @lru_cache(maxsize=4096)
 def _constant(hexadecimal: str, kind: Kind, place: Any) -> Any:
     """Kept, so that a repeated number costs no copy to the device. As text, the key tells -0 from +0."""
-    with np.errstate(over="ignore"):
+    with ieee_defaults(), np.errstate(over="ignore"):
         return kind.from_codes(np.array([float.fromhex(hexadecimal)], np.float32).view(np.uint32), FP32, place)
 
 

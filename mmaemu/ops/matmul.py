@@ -9,12 +9,12 @@ import numpy as np
 from mmaemu.arithmetic.formats import E2M1, Format, dtype_name
 from mmaemu.arithmetic.order import SPLIT_TILE_BYTES, Order
 from mmaemu.arithmetic.steps import Arithmetic
-from mmaemu.dispatch import execute, long_name
 from mmaemu.hardware.chips import resolve_preset
 from mmaemu.hardware.preset import Preset
 from mmaemu.ops import arguments
-from mmaemu.ops.arguments import Description, any_lazy, describe, planned
+from mmaemu.ops.arguments import Description, planned
 from mmaemu.ops.conversions import converted
+from mmaemu.ops.routing import route
 from mmaemu.plans.matmul import Operands, Plan
 
 Options = tuple[Any, ...]  # those of `plan_matmul`, from `preset` on
@@ -58,57 +58,44 @@ def matmul(
     if isinstance(in_format, list):
         in_format = tuple(in_format)
     options = (preset, acc_dtype, promote_every, split_k, in_format, scale_format)
-    if any_lazy(operands):
-        return _multiply_lazily(operands, options, backend)
     return _multiply(operands, options, backend)
 
 
 def _multiply(operands: Operands[Any], options: Options, backend: str) -> Any:
+    describe, execute = route(operands)
     a, b = describe(operands.a, "a"), describe(operands.b, "b")
     if len(a[1]) < 2 or len(b[1]) < 2:
-        return _with_vectors(operands, partial(_multiply, options=options, backend=backend))
-    plan = _plan(operands, a, b, options, describe)
+        return with_vectors(operands, partial(_multiply, options=options, backend=backend))
+    c = None if operands.c is None else describe(operands.c, "c")
+    scales = None
+    if operands.block_a is not None:
+        scales = describe(operands.block_a, "block_scales[0]"), describe(operands.block_b, "block_scales[1]")
+    plan = planned(plan_matmul, a, b, c, scales, *options)
     if plan.arithmetic.a is E2M1 or plan.arithmetic.b is E2M1:
         operands = converted(operands, arguments.unpackings(a[0], b[0]))
     return execute(plan, operands, backend)
 
 
-def _multiply_lazily(operands: Operands[Any], options: Options, backend: str) -> Any:
-    from mmaemu.ops.dask_arrays import as_dask, describe_lazy, multiply_lazily
-
-    operands = as_dask(operands)
-    if operands.a.ndim < 2 or operands.b.ndim < 2:
-        return _with_vectors(operands, partial(_multiply_lazily, options=options, backend=backend))
-    plan = _plan(operands, describe_lazy(operands.a, "a"), describe_lazy(operands.b, "b"), options, describe_lazy)
-    long_name(backend, plan.preset)
-    return multiply_lazily(plan, operands, partial(_multiply, options=options, backend=backend))
-
-
-def _with_vectors(operands: Operands[Any], multiply: Callable[[Operands[Any]], Any]) -> Any:
+def with_vectors(operands: Operands[Any], multiply: Callable[[Operands[Any]], Any]) -> Any:
     """As in `numpy.matmul`, a vector counts as one row of a or one column of b, and that axis leaves the result."""
-    arrays: tuple[Any, ...] = operands[:5]
-    a, b, c, block_a, block_b = arrays
+    arrays: tuple[Any, ...] = operands
+    a, b, c, block_a, block_b, _, _, bias, _ = arrays
     if not (a.ndim and b.ndim):
         raise ValueError("a and b need at least one dimension; reshape a scalar to [1]")
     row, column = a.ndim == 1, b.ndim == 1
-    if getattr(c, "ndim", 0):
-        c = c[..., None] if column else c
-        c = c[..., None, :] if row else c
+
+    def like_result(array: Any) -> Any:
+        if not getattr(array, "ndim", 0):
+            return array
+        array = array[..., None] if column else array
+        return array[..., None, :] if row else array
+
     if row:
         a, block_a = a[None], block_a[None] if getattr(block_a, "ndim", 0) == 1 else block_a
     if column:
         b, block_b = b[:, None], block_b[:, None] if getattr(block_b, "ndim", 0) == 1 else block_b
-    return multiply(Operands(a, b, c, block_a, block_b))[..., 0 if row else slice(None), 0 if column else slice(None)]
-
-
-def _plan(
-    operands: Operands[Any], a: Description, b: Description, options: Options, describe: Callable[..., Description]
-) -> Plan:
-    c = None if operands.c is None else describe(operands.c, "c")
-    scales = None
-    if operands.block_a is not None:
-        scales = describe(operands.block_a, "block_scales[0]"), describe(operands.block_b, "block_scales[1]")
-    return planned(plan_matmul, a, b, c, scales, *options)
+    result = multiply(Operands(a, b, like_result(c), block_a, block_b, bias=like_result(bias)))
+    return result[..., 0 if row else slice(None), 0 if column else slice(None)]
 
 
 @lru_cache(maxsize=1024, typed=True)

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from mmaemu import Recipe, matmul, scaled_mm
+from mmaemu import NotReproducibleError, Recipe, matmul, scaled_mm
 from mmaemu.library import RECIPES, Scaling
 from mmaemu.testing import assert_bitwise_equal
 from tests.support.library_arrays import scales, values
@@ -76,6 +76,34 @@ def test_a_recipe_of_ones_own():
     assert_bitwise_equal(scaled_mm(a, B, scale_a, scale_b, out_dtype="fp32", preset="ada", recipe=mine), want)
     namesake = replace(mine, scalings={"row": Scaling("b_first", addend="-0")})
     assert (scaled_mm(a, B, scale_a, scale_b, out_dtype="fp32", preset="ada", recipe=namesake) != want).any()
+
+
+@pytest.mark.parametrize("fast", [None, False, True])
+@pytest.mark.parametrize(
+    ("preset", "fmt"), [("B200", "e4m3"), ("blackwell-mma-sync", "e4m3"), ("RTX 5090", "e4m3"), ("cdna3", "e4m3fnuz")]
+)
+def test_hardware_without_slow_accumulation_keeps_one_chain(preset, fmt, fast):
+    a, b = values((64, 2048), fmt), values((2048, 64), fmt)
+    chain = matmul(a, b, preset=preset)
+    assert (chain != matmul(a, b, preset=preset, promote_every=128)).any()
+    assert_bitwise_equal(scaled_mm(a, b, 1, 1, None, None, "fp32", fast, preset=preset, split_k=1), chain)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "fast", "run"), [("cublas", None, 128), ("te", None, None), ("te", False, 128), ("cublas", True, None)]
+)
+def test_an_unset_use_fast_accum_follows_the_recipe(recipe, fast, run):
+    a = values((8, K))
+    got = scaled_mm(a, B, 1, 1, out_dtype="fp32", use_fast_accum=fast, recipe=recipe)
+    assert_bitwise_equal(got, matmul(a, B, promote_every=run))
+
+
+def test_a_recipe_for_hopper_makes_no_claim_about_other_cards():
+    a = values((8, K))
+    with pytest.raises(NotReproducibleError, match="describes kernels for 'hopper'"):
+        scaled_mm(a, B, 1, 1, out_dtype="fp32", recipe="vllm", preset="L4")
+    got = scaled_mm(a, B, 1, 1, out_dtype="fp32", recipe="vllm", preset="L4", split_k=1)
+    assert_bitwise_equal(got, matmul(a, B, preset="ada"))
 
 
 def test_every_shipped_recipe_has_evidence():

@@ -6,7 +6,9 @@ import pytest
 
 import mmaemu
 from mmaemu import matmul, scaled_mm
+from mmaemu.ops import conversions
 from mmaemu.testing import assert_bitwise_equal
+from tests.support.float_modes import flush_to_zero, rounding_upward
 from tests.support.library_arrays import ALL_KINDS, LAYOUTS, assert_same_home, codes_of, held_in, scales, values
 
 M, N, K = 5, 131, 300
@@ -92,6 +94,49 @@ def test_bias_is_added_after_scaling(shape):
     assert_bitwise_equal(scaled_mm(A, B, 0.1, 0.3, BIAS.reshape(shape), **FP32), want)
 
 
+@pytest.mark.parametrize(("batch", "shape"), [((), (2, 1)), ((2,), (2, 1, 1)), ((3,), (1, 2, 1))])
+def test_a_bias_with_two_readings_is_refused(batch, shape):
+    a, b, bias = values((*batch, 2, 16)), values((16, 2)), scales(shape)
+    with pytest.raises(ValueError, match="one value for each of the 2 columns, or broadcast"):
+        scaled_mm(a, b, 1, 1, bias, **FP32)
+    assert_bitwise_equal(scaled_mm(a, b, 1, 1, np.broadcast_to(bias, (*batch, 2, 2)), **FP32), matmul(a, b) + bias)
+    assert_bitwise_equal(scaled_mm(a, b, 1, 1, bias.ravel(), **FP32), matmul(a, b) + bias.ravel())
+
+
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "shapes", "other"),
+    [
+        ((3,), 3, 4, ((3,), ()), "member"),
+        ((4,), 3, 4, ((), (4,)), "member"),
+        ((2, 3), 6, 4, ((6,), ()), "member"),
+        ((1, 3), 3, 4, ((1, 3), ()), "member"),
+        ((4, 1), 3, 4, ((), (4, 1)), "member"),
+        ((), 3, 3, ((1, 3), (3, 1)), "128 values of K"),
+    ],
+)
+def test_scales_with_two_readings_are_refused(batch, m, n, shapes, other):
+    with pytest.raises(ValueError, match=f"could hold a scale for each .* or one for each {other}"):
+        scaled_mm(values((*batch, m, K)), values((K, n)), *map(scales, shapes), **FP32)
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (3, 1, 1)])
+def test_scales_that_say_which_axis_they_mean_broadcast(shape):
+    a, scale = values((3, 3, K)), scales(shape)
+    assert_bitwise_equal(scaled_mm(a, B, scale, 1, **FP32), matmul(a, B, promote_every=128) * scale)
+
+
+@pytest.mark.parametrize("number", [1.0e-39, np.float32(1.5e-39), np.float64(2.5e-39)])
+@pytest.mark.parametrize("mode", [flush_to_zero, rounding_upward])
+def test_number_scales_do_not_feel_the_callers_float_mode(mode, number):
+    want = scaled_mm(A, B, np.array(number, np.float32), np.array(1e30, np.float32), **FP32)
+    conversions._constant.cache_clear()
+    with mode():
+        inside = scaled_mm(A, B, number, 1e30, **FP32)
+    assert want.any()
+    assert_bitwise_equal(inside, want)
+    assert_bitwise_equal(scaled_mm(A, B, number, 1e30, **FP32), want)
+
+
 def test_the_output_defaults_to_the_dtype_of_a():
     assert scaled_mm(values((M, K), "e5m2"), B, 1, 1).dtype == ml_dtypes.float8_e5m2
 
@@ -138,6 +183,8 @@ def test_an_empty_output_needs_no_split():
         ({"split_k": "best"}, ValueError, "'auto', a number of parts or a SplitTable"),
         ({"split_k": None}, TypeError, "split_k must be an integer"),
         ({"split_k": 0}, ValueError, "split_k must lie between"),
+        ({"workspace": "32 MiB"}, TypeError, "workspace must be an integer"),
+        ({"workspace": -1}, ValueError, "size in bytes"),
         ({"backend": "v1"}, ValueError, "serves only preset 'ada'"),
     ],
 )

@@ -42,7 +42,7 @@ def pack(kind, x):
 def test_torch_forms(form, kind):
     a, b, (scale_a, scale_b), want = case(form)
     given = pack(kind, a), pack(kind, b.T).T, held_in(kind, swizzle(scale_a)), held_in(kind, swizzle(scale_b.T))
-    got = scaled_mm(*given, **OPTIONS)
+    got = scaled_mm(*given, swizzled=True, **OPTIONS)
     assert_same_home(got, given[0])
     assert_bitwise_equal(got, want)
 
@@ -54,7 +54,7 @@ def test_the_second_level_of_nvfp4(kind, swizzled):
     pair = (swizzle(pair[0]), swizzle(pair[1].T)) if swizzled else pair
     bias = values((40,), "fp16")
     a, b, scale_a, scale_b, second = (held_in(kind, x) for x in (a, b, *pair, np.array(0.3, np.float32)))
-    raw = {"in_format": "e2m1", "scale_format": "e4m3"}
+    raw = {"in_format": "e2m1", "scale_format": "e4m3", "swizzled": swizzled}
     got = scaled_mm(a, b, [scale_a, 0.1], (scale_b, second), held_in(kind, bias), **raw, **OPTIONS)
     assert_bitwise_equal(got, unscaled * (np.float32(0.1) * np.float32(0.3)) + bias)
 
@@ -85,18 +85,20 @@ def test_conversions_wait_for_nothing():
     kind = "torch-cuda"
     levels = [held_in(kind, swizzle(scale_a)), 1.0], [held_in(kind, swizzle(scale_b.T)), 1.0]
     given = pack(kind, a), pack(kind, b.T).T, *levels
-    scaled_mm(*given, **OPTIONS)
+    scaled_mm(*given, swizzled=True, **OPTIONS)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # a capture fails at any synchronisation
-        got = scaled_mm(*given, **OPTIONS)
+        got = scaled_mm(*given, swizzled=True, **OPTIONS)
     graph.replay()
     assert_bitwise_equal(got, want)
 
 
-def test_scales_that_fit_both_layouts_must_be_named():
+def test_swizzling_is_stated_and_never_inferred():
     a, b, (scale_a, scale_b), want = case("mxfp8", 128, 128, 128)
-    with pytest.raises(ValueError, match="could be plain or swizzled"):
-        scaled_mm(a, b, scale_a, scale_b, **OPTIONS)
+    for forgotten in ((scale_a, scale_b.T), (swizzle(scale_a), swizzle(scale_b.T))):
+        with pytest.raises(ValueError, match=r"Pass swizzled=True for .* may need \.T"):
+            scaled_mm(a, b, *forgotten, **OPTIONS)
+    assert_bitwise_equal(scaled_mm(a, b, scale_a, scale_b, **OPTIONS), want)
     assert_bitwise_equal(scaled_mm(a, b, scale_a, scale_b, swizzled=False, **OPTIONS), want)
     tiles = swizzle(scale_a).reshape(128, 4), swizzle(scale_b.T).reshape(4, 128)
     assert_bitwise_equal(scaled_mm(a, b, *tiles, swizzled=True, **OPTIONS), want)
@@ -109,7 +111,7 @@ def test_errors_name_the_cause():
     with pytest.raises(ValueError, match="give the other 1"):
         scaled_mm(a, b, [scale_a, 2.0], scale_b, **OPTIONS)
     with pytest.raises(ValueError, match="pass an out_dtype"):
-        scaled_mm(a, b, scale_a, scale_b, preset="blackwell")
+        scaled_mm(a, b, scale_a, scale_b, preset="blackwell", split_k=1)
     with pytest.raises(ValueError, match="these presets can: blackwell"):
         scaled_mm(a, b, scale_a, scale_b, out_dtype="bf16")
     with pytest.raises(TypeError, match="scale_format="):

@@ -67,7 +67,7 @@ def test_auto_takes_the_recorded_count(preset):
     assert_bitwise_equal(call(16, 320, 16128, preset=preset), call(16, 320, 16128, split_k=6))
 
 
-@pytest.mark.parametrize("preset", ["ada", "blackwell", "sm_80"])
+@pytest.mark.parametrize("preset", ["turing", "hopper-mma-sync", "sm_80"])
 def test_the_recipes_rules_go_with_it_to_another_instruction(preset):
     assert_bitwise_equal(call(3, 64, 512, preset=preset), call(3, 64, 512, preset=preset, split_k=1))
 

@@ -1,4 +1,4 @@
-"""`matmul` and `quantize` on Dask arrays: lazy, the same bits, errors at once, and a worker lost midway."""
+"""Products and `quantize` on Dask arrays: lazy, the same bits, errors at once, and a worker lost midway."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ import pytest
 import mmaemu
 from mmaemu import matmul
 from mmaemu.testing import assert_bitwise_equal
-from tests.support.library_arrays import block_scales, held_in, values
+from tests.support.library_arrays import block_scales, held_in, scales, values
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
@@ -34,6 +34,36 @@ def assert_same_result(got, want):
 @pytest.mark.parametrize("options", [{}, {"promote_every": 128, "split_k": 2}, {"preset": MINE}, {"preset": "a100"}])
 def test_chunks_change_no_bit(options):
     assert_same_result(matmul(lazy(A), lazy(B, 2), lazy(C, 5), **options), matmul(A, B, C, **options))
+
+
+@pytest.mark.parametrize(
+    "shapes", [((), ()), ((131, 1), (1, 140)), ((131,), (140,)), ((2, 3), (3, 140)), ((131, 3), (3, 2))]
+)
+def test_scaled_mm_is_lazy_with_every_layout_of_scales(shapes):
+    arrays = values((131, 300)), values((300, 140), "e5m2"), *map(scales, shapes), values((140,), "bf16")
+    chunked = [lazy(array, size) for array, size in zip(arrays, (50, 99, 1 + len(shapes[0]) * 20, 33, 70), strict=True)]
+    assert_same_result(mmaemu.scaled_mm(*chunked, 0.5), mmaemu.scaled_mm(*arrays, 0.5))
+
+
+def test_every_chunk_has_the_whole_calls_split():
+    a, b = values((16, 16128)), values((16128, 320))
+    got = mmaemu.scaled_mm(da.from_array(a, (5, 4000)), da.from_array(b, (9000, 100)), 1, 2.0, out_dtype="fp32")
+    assert_same_result(got, mmaemu.scaled_mm(a, b, 1, 2.0, out_dtype="fp32", split_k=6))
+
+
+def test_swizzled_scales_are_lazy():
+    a, b, tiles = values((9, 300)), values((300, 7)), block_scales((3 * 512,))
+    options = {"preset": "B200", "split_k": 1, "swizzled": True, "out_dtype": "bf16"}
+    got = mmaemu.scaled_mm(lazy(a), b, lazy(tiles, 700), tiles, **options)
+    assert_same_result(got, mmaemu.scaled_mm(a, b, tiles, tiles, **options))
+
+
+def test_mm_is_lazy():
+    x = np.float32([[0, 3.14]] * 9)
+    rounded = mmaemu.mm(x, x.T, in_format="tf32", split_k=1)
+    assert_same_result(mmaemu.mm(lazy(x), x.T, in_format="tf32", split_k=1), rounded)
+    a, b, bias = values((2, 9, 300), "bf16"), values((300, 7), "bf16"), values((7,), "bf16")
+    assert_same_result(mmaemu.mm(lazy(a), lazy(b, 3), bias, split_k=2), mmaemu.mm(a, b, bias, split_k=2))
 
 
 @pytest.mark.parametrize("which", range(3))
@@ -168,5 +198,5 @@ def test_quantize_checks_its_arguments_at_once():
 
 
 def test_other_calls_say_that_they_are_not_lazy():
-    with pytest.raises(TypeError, match="a is a Dask array"):
-        mmaemu.scaled_mm(lazy(A), B, 1, 1)
+    with pytest.raises(TypeError, match="x is a Dask array"):
+        mmaemu.quantize_blocks(lazy(C), "mxfp8")
