@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 
 from mmaemu.cpu.jit.target import Target
-from mmaemu.cpu.jit.values import I64, U32, Operand, Type, Value
+from mmaemu.cpu.jit.values import BOOL, I64, U32, Operand, Type, Value
 
 
 class Function:
@@ -21,6 +21,7 @@ class Function:
         self.parameters = [Value(self, I64, f"%p{index}") for index in range(parameters)]
         self._numbers = count()
         self._declarations: dict[str, None] = {}
+        self._tables: dict[tuple[int, ...], int] = {}
         self._stack: list[str] = []
         self._body: list[str] = []
 
@@ -62,6 +63,28 @@ class Function:
 
     def store(self, value: Value, address: Value) -> None:
         self.do(f"store {value}, {self.pointer(address)}, align 1")
+
+    def gather(self, lane: Type, address: Value, index: Value) -> Value:
+        """The elements numbered `index`, a signed scalar or vector, of the array at `address`."""
+        lanes = index.type.lanes
+        pointers = self.emit(I64, f"getelementptr {lane}, {self.pointer(address)}, {index}").name
+        if lanes == 1:
+            return self.emit(lane, f"load {lane}, ptr {pointers}, align 1")
+        result, name = lane.times(lanes), f"masked.gather.{lane.times(lanes).suffix}.v{lanes}p0"
+        arguments = [
+            f"<{lanes} x ptr> {pointers}",
+            "i32 1",
+            str(self.constant(BOOL.times(lanes), 1)),
+            f"{result} poison",
+        ]
+        return self.emit(result, self._call_of(name, str(result), arguments))
+
+    def table(self, words: tuple[int, ...]) -> Value:
+        """The address of a constant array of 32-bit words."""
+        name = f"@t{self._tables.setdefault(words, len(self._tables))}"
+        entries = ", ".join(str(self.constant(U32, word)) for word in words)
+        self._declarations[f"{name} = private constant [{len(words)} x i32] [{entries}]"] = None
+        return self.emit(I64, f"ptrtoint ptr {name} to i64")
 
     def prefetch(self, address: Value) -> None:
         """Start moving a line toward the second-level cache. Any address is allowed."""
