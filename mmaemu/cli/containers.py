@@ -9,32 +9,41 @@ import json
 import math
 import os
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from mmaemu.arithmetic.formats import E2M1, E5M2, FORMATS
+from mmaemu.arithmetic.formats import BF16, E2M1, E5M2, FORMATS
 from mmaemu.arrays.host import Array, codes_of
 from mmaemu.runtime.files import require_writable, written_whole
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 RESULT = "d"  # the name that results are saved under
+ROLES = ("a", "b", "c", "observed", "scale_a", "scale_b", "bias")
 MAX_HEADER = 100_000_000
 _FORMAT_NAMES = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2", "F8_E4M3FNUZ": "e4m3fnuz", "F8_E5M2FNUZ": "e5m2fnuz"}
 _FORMAT_NAMES |= {"F8_E8M0": "e8m0", "F4": "e2m1", "BF16": "bf16", "F16": "fp16", "F32": "fp32", "F64": "fp64"}
 SAFETENSORS_DTYPES = {tag: FORMATS[name].dtype for tag, name in _FORMAT_NAMES.items()} | {
     f"{kind}{8 * size}": np.dtype(f"<{kind.lower()}{size}") for kind in "UI" for size in (1, 2, 4, 8)
 }
+_SAVED_AS = {"f1": E5M2.dtype, "V2": BF16.dtype}  # np.save describes no other type so
 
 
 class Unreadable(ValueError):
     """A sound file that does not hold what was asked for."""
 
 
-def read(spec: str, role: str) -> tuple[Array, str]:
-    """The array that FILE or FILE:NAME stands for, and its name. Of several, the one called `role` needs no NAME."""
+class Stored(NamedTuple):
+    array: Array
+    path: Path
+    name: str  # empty for a .npy file
+    offered: Collection[str]  # all the names in a file that was given with none
+
+
+def read(spec: str, role: str) -> Stored:
+    """The array that FILE or FILE:NAME stands for. Of several, the one called `role` needs no NAME."""
     path, name = _split(spec)
     with path.open("rb") as file:
         start = file.read(9)
@@ -43,11 +52,10 @@ def read(spec: str, role: str) -> tuple[Array, str]:
             if start.startswith(np.lib.format.MAGIC_PREFIX):
                 if name is not None:
                     raise Unreadable("holds one array, which has no name; leave the name out")
-                return _npy(file, path.stat().st_size), ""
-            if start.startswith(b"PK\x03\x04") and start[8:] != b"{":
-                return _npz(file, name, role)
-            if start[8:] == b"{":
-                return _safetensors(file, name, role)
+                return Stored(_npy(file, path.stat().st_size), path, "", ())
+            if start.startswith(b"PK\x03\x04") or start[8:] == b"{":
+                array, picked, names = (_safetensors if start[8:] == b"{" else _npz)(file, name, role)
+                return Stored(array, path, picked, () if name else names)
             raise Unreadable("is not a .npy, .npz or .safetensors file" if start else "is empty")
         except Unreadable as error:
             raise ValueError(f"{path} {error}") from None
@@ -55,10 +63,10 @@ def read(spec: str, role: str) -> tuple[Array, str]:
             raise ValueError(f"{path} is damaged or cut short ({type(error).__name__}); save it again") from error
 
 
-def require_output(path: str) -> None:
+def require_output(path: str, inputs: Iterable[str]) -> None:
     if Path(path).suffix.lower() not in SUFFIXES:
         raise ValueError(f"cannot tell how to write {path}; end its name with one of {', '.join(SUFFIXES)}")
-    require_writable(path)
+    require_writable(path, [_split(spec)[0] for spec in inputs])
 
 
 def write(path: str, array: Array) -> None:
@@ -73,7 +81,7 @@ def write(path: str, array: Array) -> None:
                 header = json.dumps({RESULT: {"dtype": tag, "shape": array.shape, "data_offsets": [0, array.nbytes]}})
                 header += " " * (-len(header) % 8)
                 file.write(len(header).to_bytes(8, "little") + header.encode())
-                codes_of(array).tofile(file)
+                file.write(codes_of(array).ravel().data)
 
 
 def _split(spec: str) -> tuple[Path, str | None]:
@@ -86,7 +94,10 @@ def _split(spec: str) -> tuple[Path, str | None]:
 
 def _pick(names: Collection[str], name: str | None, role: str) -> str:
     if name is None and len(names) == 1:
-        return next(iter(names))
+        (only,) = names
+        if only in ROLES and only != role and (only, role) != ("c", "observed"):
+            raise Unreadable(f"holds only {only!r}, and no {role!r}; if that is meant as {role}, write FILE:{only}")
+        return only
     usual = [role, RESULT] if role == "observed" else [role]
     for wanted in [name] if name else usual:
         if wanted in names:
@@ -100,14 +111,19 @@ def _npy(file: IO[bytes], size: int) -> Array:
     major, _ = np.lib.format.read_magic(file)
     length = int.from_bytes(file.read(2 if major == 1 else 4), "little")
     header = ast.literal_eval(file.read(min(length, 10_000)).decode())
-    dtype = E5M2.dtype if header["descr"] in ("<f1", "|f1", ">f1") else np.dtype(header["descr"])
-    if dtype.names or dtype.kind not in "fiuV":
-        raise Unreadable(f"holds {dtype.name} items, not numbers; save a plain array (pickles are never loaded)")
+    described = header["descr"]
+    dtype = np.dtype(_SAVED_AS.get(str(described)[1:], described))
+    if dtype.names or dtype.kind not in "fiuV" or dtype.itemsize not in (1, 2, 4, 8):
+        raise Unreadable(
+            f"holds {dtype.name} items, not numbers of a known type; save a plain array (pickles are never loaded)"
+        )
     flat = _items(file, math.prod(header["shape"]), dtype, size - file.tell())
+    if str(described).startswith(">"):
+        flat = codes_of(flat).byteswap().view(dtype.newbyteorder("<") if dtype.byteorder == ">" else dtype)
     return flat.reshape(header["shape"], order="F" if header["fortran_order"] else "C")
 
 
-def _npz(file: IO[bytes], name: str | None, role: str) -> tuple[Array, str]:
+def _npz(file: IO[bytes], name: str | None, role: str) -> tuple[Array, str, Collection[str]]:
     with zipfile.ZipFile(file) as archive:
         members = {each.filename[:-4]: each for each in archive.infolist() if each.filename.endswith(".npy")}
         if not members and any(each.endswith("data.pkl") for each in archive.namelist()):
@@ -116,10 +132,10 @@ def _npz(file: IO[bytes], name: str | None, role: str) -> tuple[Array, str]:
         with archive.open(members[name]) as member:
             array = _npy(member, members[name].file_size)
             member.read(1)  # the checksum is tested on reaching the end
-            return array, name
+            return array, name, members
 
 
-def _safetensors(file: IO[bytes], name: str | None, role: str) -> tuple[Array, str]:
+def _safetensors(file: IO[bytes], name: str | None, role: str) -> tuple[Array, str, Collection[str]]:
     length, size = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
     header: dict[str, Any] = json.loads(file.read(min(length, MAX_HEADER, size)))
     header.pop("__metadata__", None)
@@ -132,13 +148,12 @@ def _safetensors(file: IO[bytes], name: str | None, role: str) -> tuple[Array, s
         raise EOFError
     file.seek(8 + length + start)
     if dtype != E2M1.dtype:
-        return _items(file, math.prod(shape), dtype, stop - start).reshape(shape), name
+        return _items(file, math.prod(shape), dtype, stop - start).reshape(shape), name, header
     pairs = _items(file, math.prod(shape) // 2, np.dtype(np.uint8), stop - start)
-    return np.stack([pairs & 15, pairs >> 4], axis=-1).view(dtype).reshape(shape), name
+    return np.stack([pairs & 15, pairs >> 4], axis=-1).view(dtype).reshape(shape), name, header
 
 
 def _items(file: IO[bytes], count: int, dtype: np.dtype[Any], available: int) -> Array:
     if count * dtype.itemsize != available:
         raise Unreadable(f"is damaged or cut short: it has {available} bytes for {count} values of {dtype.itemsize}")
-    array = np.frombuffer(file.read(available), dtype, count)
-    return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
+    return np.frombuffer(file.read(available), dtype, count)

@@ -4,63 +4,132 @@ from argparse import Namespace
 
 import numpy as np
 
-from mmaemu.arithmetic.formats import BF16, BY_DTYPE, FP32, INPUT_FORMATS, Format, as_format
+from mmaemu.arithmetic.formats import BY_DTYPE, E5M2, FP32, INPUT_FORMATS, Format, as_format
 from mmaemu.arrays.host import Array, codes_of
 from mmaemu.cli.containers import read
 from mmaemu.ops.product import Product
 from mmaemu.ops.quantize import quantize
 
-
-def load_product(options: Namespace, acc: str | None) -> Product:
-    """The arrays as the files have them: a vector stays a vector."""
-    a, a_format, _ = _operand(options.a, "a", options.a_format or options.format, options.quantize)
-    b, b_format, b_name = _operand(options.b, "b", options.b_format or options.format, options.quantize)
-    transposed = _is_transposed(a, b, b_name, options.transpose_b)
-    c = None if options.c is None else load(options.c, "c", acc, "--acc" if acc else None)
-    scales = None
-    if options.block_scales:
-        roles = zip(options.block_scales, ("scale_a", "scale_b"), strict=True)
-        of_a, of_b = (load(spec, role, options.scale_format, "--scale-format") for spec, role in roles)
-        scales = of_a, _swapped(of_b) if transposed else of_b
-    return Product(a, _swapped(b) if transposed else b, c, scales, (a_format, b_format))
+# The arrays that change a result, though no positional argument asks for them, and how each is passed.
+_OPTIONAL = {
+    "c": "pass it with --c",
+    "scale_a": "pass block scales with --block-scales",
+    "scale_b": "pass block scales with --block-scales",
+    "bias": "apply it with mmaemu.scaled_mm in Python",
+}
 
 
-def load(spec: str, role: str, named: str | None, flag: str | None) -> Array:
-    array, _ = read(spec, role)
-    return _in_format(array, as_format(named) if named else None, f"{role} ({spec})", flag, rounding=None)
+def input_specs(options: Namespace) -> dict[str, str]:
+    """Each FILE or FILE:NAME on the command line, by its role."""
+    specs = {role: getattr(options, role, None) for role in ("a", "b", "c", "observed")}
+    specs |= zip(("scale_a", "scale_b"), options.block_scales or (), strict=False)
+    return {role: spec for role, spec in specs.items() if spec is not None}
 
 
-def _operand(spec: str, role: str, named: str | None, rounding: bool) -> tuple[Array, Format, str]:
-    array, name = read(spec, role)
-    wanted, flag = as_format(named) if named else None, f"--format or --{role}-format"
-    if wanted not in (None, *INPUT_FORMATS):
-        raise ValueError(f"{flag} cannot be {wanted}; choose from {', '.join(map(str, INPUT_FORMATS))}")
-    array = _in_format(array, wanted, f"{role} ({spec})", flag, rounding)
-    fmt = wanted or BY_DTYPE[array.dtype.name]
-    if fmt not in INPUT_FORMATS:
-        raise ValueError(
-            f"{role} ({spec}) holds {array.dtype.name}, which tensor cores do not multiply; name the format of its "
-            f"values with {flag} (such as e4m3, bf16 or tf32), and add --quantize if they need rounding"
-        )
-    if not array.ndim:
-        raise ValueError(f"{role} ({spec}) is a scalar; it needs at least one dimension")
-    return array, fmt, name
+class Inputs:
+    """The arrays that a command line names."""
 
+    def __init__(self, options: Namespace) -> None:
+        self.options, self.specs = options, input_specs(options)
+        if both := sorted({*options.values} & {*options.codes}):
+            raise ValueError(f"{both[0]} is in both --values and --codes; it can be only one")
+        self.stored = {role: read(spec, role) for role, spec in self.specs.items()}
+        self._require_nothing_overlooked()
 
-def _in_format(array: Array, fmt: Format | None, what: str, flag: str | None, rounding: bool | None) -> Array:
-    """Void and integer items are raw codes. Floating-point ones are values, which must survive the conversion."""
-    if array.dtype.name not in BY_DTYPE:
-        fmt = fmt or (BF16 if array.dtype == "V2" else None)  # the only two-byte type that np.save turns into void
-        if fmt is None:
-            remedy = f"name their format with {flag}" if flag else "save it as float32 or float16"
-            raise ValueError(f"{what} holds raw {array.itemsize}-byte items of no stated format; {remedy}")
-        if fmt.size != array.itemsize:
+    def product(self, acc: str | None) -> Product:
+        """The arrays as the files have them: a vector stays a vector."""
+        options = self.options
+        (a, a_format), (b, b_format) = self._operand("a", options.a_format), self._operand("b", options.b_format)
+        transposed = _is_transposed(a, b, self.stored["b"].name, options.transpose_b)
+        c = None if options.c is None else self.load("c", acc, "--acc" if acc else None)
+        scales = None
+        if options.block_scales:
+            of_a, of_b = (self.load(role, options.scale_format, "--scale-format") for role in ("scale_a", "scale_b"))
+            scales = of_a, _swapped(of_b) if transposed else of_b
+        return Product(a, _swapped(b) if transposed else b, c, scales, (a_format, b_format))
+
+    def load(self, role: str, named: str | None, flag: str | None) -> Array:
+        """The array in the format `named`, which `flag` sets. Values must survive that, unless they may be rounded."""
+        array, fmt, what = self.stored[role].array, as_format(named) if named else None, self._what(role)
+        rounding = self.options.quantize if role in ("a", "b") else None
+        if array.dtype.name not in BY_DTYPE:
+            if self._holds_codes(role, fmt, bool(rounding)):
+                return _decoded(array, fmt, what, flag)
+            array, fmt = array.astype(np.float64), fmt or (FP32 if role == "c" else None)
+        elif role in self.options.codes:
+            raise ValueError(f"{what} holds {array.dtype.name} values, not raw codes; leave it out of --codes")
+        return array if fmt is None else _converted(array, fmt, what, flag, rounding)
+
+    def _operand(self, role: str, own_format: str | None) -> tuple[Array, Format]:
+        named, flag = own_format or self.options.format, f"--format or --{role}-format"
+        wanted = as_format(named) if named else None
+        if wanted not in (None, *INPUT_FORMATS):
+            raise ValueError(f"{flag} cannot be {wanted}; choose from {', '.join(map(str, INPUT_FORMATS))}")
+        array = self.load(role, named, flag)
+        fmt = wanted or BY_DTYPE[array.dtype.name]
+        if fmt not in INPUT_FORMATS:
             raise ValueError(
-                f"{what} holds {array.itemsize}-byte codes, but {fmt} has {fmt.size}-byte ones; "
-                f"change {flag}, or save numbers in a floating-point dtype"
+                f"{self._what(role)} holds {self.stored[role].array.dtype.name}, which tensor cores do not multiply; "
+                f"name the format of its values with {flag} (such as e4m3, bf16 or tf32), and add --quantize if they "
+                "need rounding"
             )
-        return codes_of(array).view(fmt.dtype)
-    if fmt is None or (array.dtype == fmt.dtype and not (rounding and fmt.ignored_bits)):
+        if not array.ndim:
+            raise ValueError(f"{self._what(role)} is a scalar; it needs at least one dimension")
+        return array, fmt
+
+    def _holds_codes(self, role: str, fmt: Format | None, rounding: bool) -> bool:
+        """Whether integer or void items are bit patterns. Integers could be numbers too, where rounded or added."""
+        dtype, what = self.stored[role].array.dtype, self._what(role)
+        if role in self.options.codes:
+            return True
+        if dtype.kind == "V":
+            # np.save does not write E5M2 as void, so these bytes are more likely another format, to be rounded.
+            if role in self.options.values or (rounding and fmt is E5M2):
+                raise ValueError(
+                    f"{what} holds raw bytes, whose values are unknown; save them as float32, "
+                    f"or if they are already in the operand's format, say --codes {role}"
+                )
+            return True
+        if role in self.options.values:
+            return False
+        if not (rounding or role == "c"):
+            return True
+        if dtype.itemsize == 8:  # no format has codes so wide
+            return False
+        raise ValueError(
+            f"{what} holds {dtype.name}; say --values {role} if these are numbers, or --codes {role} for bit patterns"
+        )
+
+    def _require_nothing_overlooked(self) -> None:
+        """A file that is given whole may be a whole case, so a `c` or a `bias` in it is not passed over in silence."""
+        taken = {(each.path.resolve(), each.name) for each in self.stored.values()}
+        for each in self.stored.values():
+            for name, remedy in _OPTIONAL.items():
+                if name in each.offered and name not in self.stored and (each.path.resolve(), name) not in taken:
+                    raise ValueError(
+                        f"{each.path} also holds {name!r}, which would be ignored; {remedy}, "
+                        f"or leave it out by naming the arrays you want, as in {each.path}:{each.name}"
+                    )
+
+    def _what(self, role: str) -> str:
+        return f"{role} ({self.specs[role]})"
+
+
+def _decoded(codes: Array, fmt: Format | None, what: str, flag: str | None) -> Array:
+    if fmt is None:
+        remedy = f"name their format with {flag}" if flag else "save it as float32 or float16"
+        raise ValueError(f"{what} holds raw {codes.itemsize}-byte items of no stated format; {remedy}")
+    if fmt.size != codes.itemsize:
+        raise ValueError(
+            f"{what} holds {codes.itemsize}-byte codes, but {fmt} has {fmt.size}-byte ones; "
+            f"change {flag}, or save numbers in a floating-point dtype"
+        )
+    return codes_of(codes).view(fmt.dtype)
+
+
+def _converted(array: Array, fmt: Format, what: str, flag: str | None, rounding: bool | None) -> Array:
+    """`rounding` is None where it cannot be asked for."""
+    if array.dtype == fmt.dtype and not (rounding and fmt.ignored_bits):
         return array
     if rounding:
         return quantize(array, fmt)
@@ -69,7 +138,7 @@ def _in_format(array: Array, fmt: Format | None, what: str, flag: str | None, ro
         converted = values.astype(fmt.dtype)
         exact = (converted.astype(values.dtype) == values) | (np.isnan(values) & np.isnan(converted))
     if not exact.all():
-        remedy = "add --quantize to round them" if rounding is False else f"check {flag}"
+        remedy = "add --quantize to round them" if rounding is False else f"check {flag or 'the file'}"
         raise ValueError(f"{what} holds values that {fmt} does not, such as {values[~exact][0]}; {remedy}")
     return converted
 

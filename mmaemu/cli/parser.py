@@ -88,6 +88,9 @@ def _operands(parser: ArgumentParser) -> None:
     parser.add_argument("--a-format", metavar="FORMAT", help="the same for a alone")
     parser.add_argument("--b-format", metavar="FORMAT", help="the same for b alone")
     parser.add_argument("--quantize", action="store_true", help="round values that the format does not hold")
+    for flag, meaning in ("--values", "numbers"), ("--codes", "bit patterns"):
+        about = f"the integers in these arrays are {meaning}"
+        parser.add_argument(flag, type=_roles, action="extend", default=[], metavar="a,b,c", help=about)
     parser.add_argument("--transpose-b", action=BooleanOptionalAction, help="b is a weight stored as [N, K]")
     parser.add_argument("--block-scales", nargs=2, metavar=("A", "B"), help="MX or NVFP4 scales, laid out as a and b")
     parser.add_argument("--scale-format", choices=("e8m0", "e4m3"), help="their format, where the files do not say")
@@ -115,6 +118,13 @@ def _run(parser: ArgumentParser) -> None:
     parser.add_argument("--exhaustive", action="store_true", help="add every pair of FP8 codes, and every code of c")
     parser.add_argument("--seed", type=_count(0, 2**32), default=0, help="draw other inputs")
     _device(parser)
+
+
+def _roles(text: str) -> list[str]:
+    roles = [role.strip() for role in text.split(",")]
+    if not {*roles} <= {"a", "b", "c"}:
+        raise ArgumentTypeError("list any of a, b and c, such as a,b")
+    return roles
 
 
 def _layer(text: str) -> tuple[int, int]:

@@ -8,14 +8,14 @@ import numpy as np
 
 from mmaemu import analysis
 from mmaemu.cli import containers
-from mmaemu.cli.operands import load, load_product
+from mmaemu.cli.operands import Inputs, input_specs
 from mmaemu.cli.output import print_json
 from mmaemu.ops.product import Product
 
 
 def matmul(options: Namespace) -> int:
-    containers.require_output(options.output)
-    result = np.asarray(load_product(options, options.acc).compute(**_order(options), backend=options.backend))
+    containers.require_output(options.output, input_specs(options).values())
+    result = np.asarray(Inputs(options).product(options.acc).compute(**_order(options), backend=options.backend))
     containers.write(options.output, result)
     digest = hashlib.sha256(result.tobytes()).hexdigest()
     if options.json:
@@ -26,8 +26,9 @@ def matmul(options: Namespace) -> int:
 
 
 def identify(options: Namespace) -> int:
-    product = load_product(options, acc=None)
-    observed = load(options.observed, "observed", options.out_format, "--out-format")
+    inputs = Inputs(options)
+    product = inputs.product(acc=None)
+    observed = inputs.load("observed", options.out_format, "--out-format")
     if observed.dtype == np.float64:
         raise ValueError(f"{options.observed} holds float64; name the format that the GPU gave with --out-format")
     chosen = {"presets": options.preset, "scale": options.scale, "backend": options.backend}
@@ -47,7 +48,7 @@ def identify(options: Namespace) -> int:
 
 
 def trace(options: Namespace) -> int:
-    product = load_product(options, options.acc)
+    product = Inputs(options).product(options.acc)
     chosen = {"batch": options.batch, **_extras(product), **_order(options)}
     traced = analysis.trace(product.a, product.b, options.i, options.j, **chosen)
     window = traced.window(options.stage)

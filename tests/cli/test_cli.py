@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import subprocess
 import sys
 import zipfile
@@ -17,6 +18,7 @@ from mmaemu import generators
 from mmaemu.cli import containers, main
 from mmaemu.testing import assert_bitwise_equal, strategies
 from tests.support import ROOT
+from tests.support.limits import file_size_limit
 
 reference = partial(mmaemu.matmul, backend="reference")
 A, B, C = generators.make("gauss40", 5, 256, 7)
@@ -138,6 +140,12 @@ def test_outputs_are_read_by_the_formats_own_libraries(suffix, run):
         ("a.npy b.npy", "--format or --a-format"),
         ("a.npy b.npy --a-format e4m3", "--b-format"),
         ("a.npy b.npy --format bf16", "1-byte codes"),
+        ("a.npy b.npy --format e5m2 --quantize", "--codes a"),
+        ("a.npy b.npy --format e2m1 --quantize", "e2m1"),
+        ("a.npy b.npy --format e4m3 --values b", "raw bytes"),
+        ("a.npy b.npy --format e4m3 --values a --codes a", "only one"),
+        ("x.npz:wide b.npy --format e4m3 --codes a", "not raw codes"),
+        ("a.npy b.npy --format e4m3 -o d.npy/", "not a regular file"),
         ("a.npy b.npy --format fp8", "use one of"),
         ("x.npz:wide b.npy", "--quantize"),
         ("a.npy x.npz:w --format e4m3", "add --transpose-b"),
@@ -172,16 +180,81 @@ def test_what_is_ambiguous_or_wrong_gets_one_line_and_loses_nothing(arguments, m
     assert Path("d.npy").read_text() == "mine"
 
 
-def test_a_write_that_fails_leaves_the_old_file(run, monkeypatch):
-    def half(file, array):
-        file.write(b"half")
-        raise OSError(28, "No space left on device")
-
-    Path("d.npy").write_text("mine")
-    monkeypatch.setattr(np, "save", half)
-    assert "No space" in run("matmul a.npy b.npy --format e4m3 -o d.npy", 2)
-    assert Path("d.npy").read_text() == "mine"
+@pytest.mark.parametrize("suffix", containers.SUFFIXES)
+@pytest.mark.parametrize("rows", [40, 4000])  # within a write buffer, and past it
+def test_a_write_that_fails_leaves_the_old_file(rows, suffix, run):
+    np.save("a.npy", np.resize(A, (rows, 32)))
+    np.save("b.npy", B[:32])
+    Path(f"d{suffix}").write_text("mine")
+    with file_size_limit(1024):
+        message = run(f"matmul a.npy b.npy --format e4m3 --backend reference -o d{suffix}", 2)
+    assert f"d{suffix}: File too large; nothing was written" in message
+    assert Path(f"d{suffix}").read_text() == "mine"
     assert len(list(Path().iterdir())) == 3
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+@pytest.mark.parametrize(
+    "inputs", ["m.npz:a b.npy", "a.npy m.npz:b", "a.npy b.npy --c m.npz", "a.npy b.npy --block-scales a.npy ./m.npz:a"]
+)
+def test_an_output_never_replaces_an_input(inputs, link, run):
+    np.savez("m.npz", a=A, b=B, c=C)
+    before, output = Path("m.npz").read_bytes(), "other.npz" if link else "m.npz"
+    if link:
+        link("m.npz", output)
+    assert "would replace the input" in run(f"matmul {inputs} --format e4m3 -o {output}", 2)
+    assert Path("m.npz").read_bytes() == before
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, ">i2", np.int32])
+def test_integers_that_could_be_numbers_or_codes_need_a_word(dtype, run, product):
+    np.save("x.npy", np.array([1, 2, 3], dtype))
+    np.save("w.npy", np.ones(3))
+    assert "--values a if" in run("matmul x.npy w.npy --format e4m3 --quantize -o d.npy", 2)
+    assert product("x.npy w.npy --format e4m3 --quantize --values a") == 6
+    assert product("x.npy x.npy --format bf16 --values a,b") == 14
+    assert "--values c if" in run("matmul w.npy w.npy --format e4m3 --c x.npy -o d.npy", 2)
+
+
+def test_codes_stay_codes_beside_values_that_are_rounded(product):
+    np.save("x.npy", A.astype(np.float32) * 1.01)
+    np.save("w.npy", B.view(np.uint8))
+    np.save("c.npy", C.view(np.uint32))
+    assert_bitwise_equal(product("x.npy w.npy --c c.npy --format e4m3 --quantize --codes b,c"), reference(A, B, C))
+
+
+def test_int64_can_only_be_numbers(run, product):
+    np.savez("x.npz", a=[[1, 2, 17]], b=[[1], [1], [1]], c=[[100]], d=np.float32([[119]]))
+    assert product("x.npz x.npz --c x.npz --format e4m3 --quantize") == 119
+    assert "hopper" in run("identify x.npz x.npz x.npz --c x.npz --format e4m3 --quantize --preset H100")
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("options", ["", "--format fp16", "--format fp16 --quantize", "--format e4m3 --quantize"])
+def test_saved_bf16_is_read_as_its_values(order, options, product):
+    codes = np.array([[1, 2, 3]], ml_dtypes.bfloat16).view(np.uint16).astype(f"{order}u2")
+    np.save("x.npy", codes.view(np.dtype(ml_dtypes.bfloat16).newbyteorder(order)))
+    np.savez("c.npz", c=codes[:, :1].view(np.dtype(ml_dtypes.bfloat16).newbyteorder(order)))
+    assert product(f"x.npy x.npy --transpose-b --c c.npz --acc fp16 {options or '--acc fp32'}") == 15
+
+
+@pytest.mark.parametrize("name", ["c", "scale_a", "scale_b", "bias"])
+@pytest.mark.parametrize("verb", ["matmul x.npz x.npz -o d.npy", "identify a.npy b.npy x.npz", "trace x.npz b.npy 0 0"])
+def test_an_array_that_would_change_the_result_is_not_overlooked(verb, name, run, product):
+    np.savez("x.npz", a=A, b=B, d=WANT, **{name: C})
+    assert f"also holds {name!r}" in run(f"{verb} --format e4m3", 2)
+    assert_bitwise_equal(product("x.npz:a x.npz:b --format e4m3"), WANT)
+
+
+def test_an_output_saved_as_c_can_be_named(run):
+    np.savez("x.npz", a=A, b=B, c=WANT)
+    assert "hopper" in run("identify x.npz x.npz x.npz:c --format e4m3 --preset H100")
+
+
+def test_a_lone_array_serves_only_the_role_that_it_is_named_for(run, product):
+    np.savez("x.npz", a=A[:, :5])
+    assert "holds only 'a', and no 'b'" in run("matmul x.npz x.npz --format e4m3 -o d.npy", 2)
+    assert_bitwise_equal(product("x.npz x.npz:a --format e4m3"), reference(A[:, :5], A[:, :5]))
 
 
 def saved(suffix, array):
@@ -201,7 +274,7 @@ def test_damage_gives_a_value_error_or_the_same_bytes(suffix, at, removed, inser
     at %= len(data) - (0 if suffix == ".npz" or cut else array.nbytes + 3)  # only .npz has a checksum over its values
     Path("f").write_bytes(data[:at] if cut else data[:at] + inserted + data[at + removed :])
     try:
-        got, _ = containers.read("f", "a")
+        got = containers.read("f", "a").array
     except ValueError:
         return
     assert got.tobytes() == array.tobytes()
