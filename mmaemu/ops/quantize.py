@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache, partial
+from math import prod
 from numbers import Real
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -19,7 +20,8 @@ from mmaemu.runtime.floatmode import ieee_defaults
 Nearest = Literal["nearest_even", "nearest_away"]
 
 CHUNK = 1 << 14
-_ONE = 0x3FF << 52
+_ONE = 0x3FF << 52  # the code of 1.0 in float64
+_JAX_ALIGNMENT = 64  # bytes
 
 
 class _Rule(NamedTuple):
@@ -61,6 +63,15 @@ def stored_codes(array: Any, kind: Kind) -> Codes:
     return kind.to_codes(array)
 
 
+def new_codes(shape: tuple[int, ...], fmt: Format, like: Codes | None = None) -> Codes:
+    """Room for a result, in the memory order of `like`. JAX would copy a large one whole unless it were aligned."""
+    size = prod(shape) * fmt.size
+    if size < 1 << 20 or not (like is None or like.flags.c_contiguous):
+        return np.empty(shape, fmt.code_dtype) if like is None else np.empty_like(like, fmt.code_dtype, subok=False)
+    room = np.empty(size + _JAX_ALIGNMENT, np.uint8)
+    return np.ndarray(shape, fmt.code_dtype, room, -room.ctypes.data % _JAX_ALIGNMENT)
+
+
 def _quantize(x: Any, scale: Any, rule: _Rule) -> Any:
     number = isinstance(scale, Real) or (isinstance(scale, np.generic) and dtype_name(scale.dtype) in BY_DTYPE)
     kind, place = common_home([("x", x), ("scale", None if number else scale)])
@@ -74,7 +85,7 @@ def _quantize(x: Any, scale: Any, rule: _Rule) -> Any:
     if isinstance(kind, DeviceKind) and (index := kind.cuda_index(place)) is not None:
         from mmaemu.cuda.quantize import quantize_on_gpu
 
-        options = ({"ties_away": True} if rule.ties_away else {}) | ({} if rule.saturate else {"saturate": False})
+        options = {"ties_away": rule.ties_away, "saturate": rule.saturate}
         return quantize_on_gpu(x, source, scale, scale_format, rule.out, kind, place, index, **options)
     with ieee_defaults(), np.errstate(all="ignore"):
         factors = np.array(scale).view(np.uint64) if number else stored_codes(scale, kind)
@@ -90,7 +101,7 @@ def _float_format(array: Any, role: str) -> Format:
 
 
 def _quantize_codes(x: Codes, source: Format, scale: Codes, scale_format: Format, rule: _Rule) -> Codes:
-    result = np.empty_like(x, rule.out.code_dtype, subok=False)
+    result = new_codes(x.shape, rule.out, like=x)
     if source.size <= 2 and scale.size == 1 and x.size > 4 << 8 * source.size:
         every_code = np.arange(1 << 8 * source.size, dtype=source.code_dtype)
         table = _quantize_codes(every_code, source, scale.reshape(()), scale_format, rule)

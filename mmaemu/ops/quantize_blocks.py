@@ -35,7 +35,7 @@ from mmaemu.arrays.kind import DeviceKind, Kind
 from mmaemu.arrays.numpy_kind import KIND as NUMPY
 from mmaemu.ops.arguments import describe, whole_number
 from mmaemu.ops.block_scales import NVFP4_RANGE, RECIPES, BlockFormat, ScaleRule, amax_behind, steps_of
-from mmaemu.ops.quantize import cast, quantize, stored_codes
+from mmaemu.ops.quantize import cast, new_codes, quantize, stored_codes
 from mmaemu.runtime.floatmode import ieee_defaults
 
 Index = tuple[slice, ...]
@@ -152,12 +152,11 @@ class _Task(NamedTuple):
 
 
 def _on_host(x: Any, task: _Task, kind: Kind, place: Any) -> Blocks:
-    codes = stored_codes(x, kind)
-    values, scales = np.empty_like(codes, np.uint8), np.empty(task.scale_shape(x.shape), np.uint8)
+    codes, (element, scale, _) = stored_codes(x, kind), task.target
+    values, scales = new_codes(codes.shape, element, like=codes), new_codes(task.scale_shape(codes.shape), scale)
     for of_values, of_scales in _slabs(codes.shape, codes.strides, task, HOST_SLAB):
         slab = np.require(codes[of_values], task.source.code_dtype, "A").view(task.source.dtype)
         values[of_values], scales[of_scales] = _quantize_slab(slab, task, NUMPY, "cpu")
-    element, scale, _ = task.target
     return Blocks(kind.from_codes(values, element, place), kind.from_codes(scales, scale, place))
 
 
