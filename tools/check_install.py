@@ -1,7 +1,11 @@
 """Install the last commit as a stranger would, in new environments outside the checkout, and try it there.
 
-Each Python gets two environments: a wheel built from the sdist with the oldest dependencies that we declare, and a
-git URL with the newest. Needs the `install-check` extra and a package index.
+Each Python gets these environments. Needs the `install-check` extra and a package index.
+
+oldest        a wheel built from the sdist, with the oldest dependencies that we declare
+newest        a git URL, with the newest
+cuda12-pins   the wheel, after the CUDA packages that a CUDA 12 torch pins, which must stay
+newest-torch  the wheel, after the newest torch (several gigabytes), whose pins must stay; runs the torch tests too
 """
 
 import argparse
@@ -11,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -38,7 +43,15 @@ assert looked_up.tobytes() != whole.tobytes()
 print(*(f"{module.__name__} {module.__version__}" for module in (np, ml_dtypes, sys.modules["llvmlite"])), sep=", ")
 """
 COMMANDS = [["info"], ["presets", "--json"]]
-QUICK_TESTS = [f"tests/test_{name}.py" for name in ("recordings", "matmul", "scaled_mm", "cli", "cuda_builds")]
+QUICK_TESTS = [
+    "tests/arithmetic/test_recordings.py",
+    "tests/ops/test_matmul.py",
+    "tests/library/test_scaled_mm.py",
+    "tests/cli",
+    "tests/cuda/test_builds.py",
+    "tests/cuda/test_machines.py",
+]
+CUDA_12_PINS = ("cuda-bindings==12.9.4", "nvidia-cuda-nvrtc-cu12==12.8.93")  # those of torch 2.11+cu128
 
 
 def run(*command: str | Path, cwd: Path) -> str:
@@ -56,6 +69,18 @@ def oldest_from_wheel(python: Path, clone: Path) -> None:
 def newest_from_git(python: Path, clone: Path) -> None:
     url = clone.as_uri().replace("file://", "git+file://localhost")  # Python 3.11's own pip wants a host
     run(python, "-m", "pip", "install", "--no-compile", f"mmaemu[test] @ {url}", cwd=clone.parent)
+
+
+def wheel_after(requirements: tuple[str, ...], python: Path, clone: Path) -> None:
+    """In a command of its own, as a user adds mmaemu later: pip is then free to replace what is there."""
+    (wheel,) = clone.glob("dist/*.whl")
+    pip = (python, "-m", "pip")
+    run(*pip, "install", "--no-compile", *requirements, cwd=clone.parent)
+    before = set(run(*pip, "freeze", cwd=clone.parent).splitlines())
+    run(*pip, "install", "--no-compile", f"{wheel}[test]", cwd=clone.parent)
+    if replaced := before - set(run(*pip, "freeze", cwd=clone.parent).splitlines()):
+        raise RuntimeError(f"installing mmaemu replaced {', '.join(sorted(replaced))}")
+    run(*pip, "check", cwd=clone.parent)
 
 
 def require_every_file(clone: Path, package: Path) -> None:
@@ -85,11 +110,16 @@ def try_environment(interpreter: str, install: Callable[[Path, Path], None], clo
 
 
 def main() -> int:
-    installs = {"oldest": oldest_from_wheel, "newest": newest_from_git}
-    parser = argparse.ArgumentParser(description=__doc__)
+    installs: dict[str, Callable[[Path, Path], None]] = {
+        "oldest": oldest_from_wheel,
+        "newest": newest_from_git,
+        "cuda12-pins": partial(wheel_after, CUDA_12_PINS),
+        "newest-torch": partial(wheel_after, ("torch",)),
+    }
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pythons", nargs="*", default=[sys.executable], help="interpreters (default: this one)")
-    parser.add_argument("--only", choices=installs)
-    parser.add_argument("--tests", nargs="+", default=QUICK_TESTS, help="pytest's arguments (default: a quick part)")
+    parser.add_argument("--only", choices=installs, nargs="+", default=list(installs))
+    parser.add_argument("--tests", nargs="+", help="pytest's arguments (default: a quick part)")
     options = parser.parse_args()
     interpreters = [
         os.path.abspath(shutil.which(name) or parser.error(f"no such Python: {name}")) for name in options.pythons
@@ -103,10 +133,11 @@ def main() -> int:
         except subprocess.CalledProcessError as error:
             sys.exit(error.stdout)
         for interpreter in interpreters:
-            for label in [options.only] if options.only else installs:
+            for label in options.only:
+                tests = options.tests or QUICK_TESTS + ["tests/torch"] * (label == "newest-torch")
                 try:
-                    outcome = try_environment(interpreter, installs[label], clone, options.tests)
-                except (subprocess.CalledProcessError, FileNotFoundError) as error:
+                    outcome = try_environment(interpreter, installs[label], clone, tests)
+                except (subprocess.CalledProcessError, FileNotFoundError, RuntimeError) as error:
                     failures += 1
                     outcome = f"FAILED on {interpreter}\n{getattr(error, 'stdout', error)}"
                 print(f"{label}: {outcome}", flush=True)

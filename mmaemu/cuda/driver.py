@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from mmaemu.cuda.errors import CudaError, OutOfMemoryError
+from mmaemu.cuda.errors import CudaError, NoCompilerError, OutOfMemoryError
 
 _USE_THE_CPU = "pass backend='cpu' or backend='reference' for the same bits without a GPU"
 _OLDEST_DRIVER = 12000  # version 525
@@ -22,6 +22,12 @@ class DeviceInfo:
     shared_memory: int  # the most bytes that one thread block can have
     driver_version: int  # 13000 for CUDA 13.0
     has_memory_pools: bool
+    integrated: bool = False
+
+    @property
+    def is_tegra(self) -> bool:
+        """Jetson and its kin, where NVIDIA does not support machine code that was built for a desktop card."""
+        return self.integrated or self.arch in (87, 101, 110)
 
 
 @cache
@@ -34,9 +40,16 @@ def bindings() -> Any:
     try:
         (status,) = driver.cuInit(0)
     except RuntimeError as error:
-        raise CudaError(f"no NVIDIA driver was found; install one, or {_USE_THE_CPU}") from error
+        # cuda-bindings reports an older driver as it does a missing one.
+        raise CudaError(
+            f"no NVIDIA driver of version 525 or later was found; install one, or {_USE_THE_CPU}"
+        ) from error
     if status:
-        raise CudaError(f"the NVIDIA driver found no usable GPU ({status.name}); {_USE_THE_CPU}")
+        knows_blackwell = (driver.cuDriverGetVersion()[1] or 0) >= 12080
+        update = (
+            "" if knows_blackwell else "for an RTX 50 or another Blackwell card, update it to version 570, or else "
+        )
+        raise CudaError(f"the NVIDIA driver found no usable GPU ({status.name}); {update}{_USE_THE_CPU}")
     if driver.cuDriverGetVersion()[1] < _OLDEST_DRIVER:
         raise CudaError(f"the NVIDIA driver is older than version 525; update it, or {_USE_THE_CPU}")
     return driver
@@ -49,6 +62,11 @@ def check(returned: tuple[Any, ...]) -> Any:
         return returned[1] if len(returned) == 2 else returned[1:]
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         raise OutOfMemoryError(f"the GPU is out of memory; free some, multiply in pieces, or {_USE_THE_CPU}")
+    if "_PTX" in status.name or "_JIT_" in status.name:
+        raise NoCompilerError(
+            f"this kernel is not prebuilt, and the driver is too old for the installed NVRTC ({status.name}); "
+            f"run `pip install --upgrade nvidia-cuda-nvrtc-cu12`, update the driver to version 580, or {_USE_THE_CPU}"
+        )
     raise CudaError(f"the CUDA driver failed with {status.name}; {_USE_THE_CPU}")
 
 
@@ -69,6 +87,7 @@ def device_info(index: int = 0) -> DeviceInfo:
         shared_memory=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         driver_version=check(cu.cuDriverGetVersion()),
         has_memory_pools=bool(attribute("MEMORY_POOLS_SUPPORTED")),
+        integrated=bool(attribute("INTEGRATED")),
     )
 
 

@@ -14,4 +14,4 @@ class SelfTestError(CudaError):
 
 
 class NoCompilerError(CudaError):
-    """A kernel is not among the prebuilt ones, and NVRTC is not there to build it."""
+    """A kernel is not among the prebuilt ones, and no NVRTC here can build it for this card and driver."""

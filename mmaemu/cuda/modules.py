@@ -53,14 +53,12 @@ def image(source: Source, gpu: Gpu) -> bytes:
     device = gpu.device
     if device.arch < 75:
         raise CudaError(f"the {device.name} is older than Turing (compute capability 7.5); pass backend='cpu'")
-    if gpu.build != "nvrtc" and (shipped := prebuilt.fatbin(source, device.arch)):
+    if gpu.build != "nvrtc" and not device.is_tegra and (shipped := prebuilt.fatbin(source, device.arch)):
         return shipped
     if gpu.build == "fatbin":
-        raise NoCompilerError(f"this {source.name} kernel is not prebuilt for sm_{device.arch}; unset {BUILD_VARIABLE}")
-    if nvrtc.version()[0] > device.driver_version // 1000:
         raise NoCompilerError(
-            f"this kernel is not prebuilt, and the driver is too old for code from NVRTC {nvrtc.version()[0]}; "
-            "update it, install mmaemu with its cu12 extra, or pass backend='cpu'"
+            f"this {source.name} kernel is not prebuilt for the {device.name}; unset {BUILD_VARIABLE}"
         )
-    key = f"cubin {source.digest} {device.arch} {nvrtc.version()} {nvrtc.OPTIONS}"
-    return cache.cached(key, lambda: nvrtc.compile_cubin(source, device.arch)[0])
+    compiler = nvrtc.compiler(device.arch, device.driver_version)
+    key = f"image {source.digest} {device.arch} {device.driver_version} {compiler.version} {nvrtc.OPTIONS}"
+    return cache.cached(key, lambda: compiler.image(source, device.arch, device.driver_version))

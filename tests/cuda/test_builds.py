@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 
 import pytest
 
@@ -32,8 +33,8 @@ def image(monkeypatch, tmp_path):
     """A source's code for a described device, past the process's own memory of it."""
     monkeypatch.setenv("MMAEMU_CACHE_DIR", str(tmp_path / "cache"))
 
-    def image(source, arch=90, build="", driver=99000):
-        monkeypatch.setattr(modules, "device_info", lambda index: DeviceInfo(0, "card", arch, 1, 0, driver, True))
+    def image(source, arch=90, build=""):
+        monkeypatch.setattr(modules, "device_info", lambda index: DeviceInfo(0, "card", arch, 1, 0, 13000, True))
         return modules.image.__wrapped__(source, modules.Gpu(0, build))
 
     return image
@@ -56,7 +57,7 @@ def test_the_fatbins_are_those_of_todays_sources():
     assert checked.returncode == 0, checked.stderr
 
 
-@pytest.mark.parametrize("arch", [75, 80, 86, 87, 89, 90, 100, 103, 120, 121])
+@pytest.mark.parametrize("arch", [75, 80, 86, 89, 90, 100, 103, 120, 121])
 @pytest.mark.parametrize("family", ["plain", "fma", "tensor"])
 @pytest.mark.parametrize("preset", ["hopper", "ada"])
 def test_e4m3_needs_no_compiler_on_any_card(image, preset, family, arch):
@@ -79,26 +80,25 @@ def test_a_damaged_manifest_is_refused_with_the_remedy(image, own_fatbins, text)
         image(support_source())
 
 
-@pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"arch": 70}, "older than Turing"), ({"build": "fatbin"}, "not prebuilt"), ({"driver": 11080}, "too old")],
+    [({"arch": 70}, "older than Turing"), ({"build": "fatbin"}, "not prebuilt")],
 )
 def test_a_kernel_that_cannot_be_had_says_why(image, options, message):
     with pytest.raises(CudaError, match=message):
         image(TINY, **options)
 
 
-def test_without_nvrtc_the_error_names_the_package(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(NoCompilerError, match="install nvidia-cuda-nvrtc"):
-        nvrtc.compile_cubin(TINY, 90)
+@pytest.mark.usefixtures("compiler")
+def test_a_failed_compile_quotes_the_compiler():
+    with pytest.raises(CudaError, match=r'(?s)NVRTC 1\d\.\d+ could not build the broken kernel.*"y" is undefined'):
+        nvrtc.compile_cubin(Source("broken", "int x = y;"), 90)
 
 
 @pytest.mark.usefixtures("compiler")
 def test_the_cache_spares_a_compile_and_repairs_itself(image, monkeypatch):
-    compiles, compile_cubin = [], nvrtc.compile_cubin
-    monkeypatch.setattr(nvrtc, "compile_cubin", lambda *args: compiles.append(args) or compile_cubin(*args))
+    compiles, compile_cubin = [], nvrtc.Nvrtc.compile
+    monkeypatch.setattr(nvrtc.Nvrtc, "compile", lambda *args: compiles.append(args) or compile_cubin(*args))
     cubin = image(TINY)
     assert (image(TINY), len(compiles)) == (cubin, 1)
     (entry,) = cache.cache_folder().iterdir()
@@ -143,6 +143,27 @@ def test_kernels_that_are_not_shipped_compile_for_other_cards(family, arch, spec
     cubin, report = nvrtc.compile_cubin(kernel_source(smallest), arch)
     assert cubin.startswith(b"\x7fELF")
     assert re.search(r"Used \d+ registers", report)
+
+
+@pytest.mark.parametrize(
+    ("family", "arch", "spec"),
+    [
+        ("plain", 89, ("hopper", "bf16")),
+        ("fma", 86, ("ada", "e5m2")),
+        ("tensor", 80, ("hopper", "e5m2")),
+        ("native", 80, ("ampere", "bf16")),
+        ("native", 90, ("hopper", "tf32")),
+    ],
+    ids=str,
+)
+def test_the_assembler_of_driver_535_takes_the_ptx_of_a_newer_nvrtc(tmp_path, family, arch, spec):
+    assembler = next(metadata.distributions(name="nvidia-cuda-nvcc-cu12"), None)
+    if not (assembler and assembler.version.startswith("12.2.") and nvrtc.wheel_library(13)):
+        pytest.skip("needs nvidia-cuda-nvcc-cu12 12.2, whose ptxas is that of driver 535, and nvidia-cuda-nvrtc")
+    source = kernel_source(ladder(family, instruction(*spec).arithmetic, arch)[-1])
+    (tmp_path / "kernel.ptx").write_bytes(nvrtc.compiler(arch).image(source, arch, 12020).rstrip(b"\0"))
+    ptxas = assembler.locate_file("nvidia/cuda_nvcc/bin/ptxas")
+    subprocess.run([ptxas, "-arch", nvrtc.target(source, arch), "kernel.ptx"], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize("backend", ["cuda", "ht", "plain"])

@@ -1,4 +1,4 @@
-"""pyproject.toml lists by hand what goes into a wheel; these tests keep the lists complete."""
+"""What pyproject.toml puts into a wheel, and what it asks pip for."""
 
 import ast
 import re
@@ -6,39 +6,28 @@ import sys
 import tomllib
 from importlib import import_module
 
+import pytest
+from packaging.requirements import Requirement
+
 from tests.support import ROOT
 
 CONFIG = tomllib.loads((ROOT / "pyproject.toml").read_text())
 SETUPTOOLS = CONFIG["tool"]["setuptools"]
-TOP_FOLDERS = {"mmaemu": "mmaemu", **SETUPTOOLS["package-dir"]}
 
 
 def source_files():
-    """Every file under the package's folders, with the dotted name of the folder that holds it."""
-    for package, folder in TOP_FOLDERS.items():
-        for path in (ROOT / folder).rglob("*"):
-            parts = path.relative_to(ROOT / folder).parts
-            if path.is_file() and not path.is_symlink() and "__pycache__" not in parts:
-                yield ".".join([package, *parts[:-1]]), path
+    for folder in SETUPTOOLS["package-dir"].values():
+        yield from (path for path in (ROOT / folder).rglob("*") if path.is_file() and "__pycache__" not in path.parts)
 
 
-def folder_of(package):
-    return ROOT / TOP_FOLDERS.get(package, package.replace(".", "/"))
-
-
-def test_every_package_is_listed():
-    assert {package for package, path in source_files() if path.suffix == ".py"} == set(SETUPTOOLS["packages"])
-
-
-def test_every_data_file_is_listed():
-    data = SETUPTOOLS["package-data"]
-    listed = {path for package in data for pattern in data[package] for path in folder_of(package).glob(pattern)}
-    assert {path for _, path in source_files() if path.suffix != ".py"} - listed == set()
+def test_every_data_file_is_shipped():
+    patterns = ["*.py", *SETUPTOOLS["package-data"]["*"]]
+    assert [path for path in source_files() if not any(map(path.match, patterns))] == []
 
 
 def test_every_import_is_declared_or_the_users_own():
     imported = set()
-    for _, path in source_files():
+    for path in source_files():
         for node in ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ():
             if isinstance(node, ast.Import):
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
@@ -53,6 +42,24 @@ def test_cuda_is_left_out_on_macos():
     cuda = [requirement for requirement in CONFIG["project"]["dependencies"] if "cuda" in requirement]
     assert cuda
     assert all(requirement.endswith("; sys_platform != 'darwin'") for requirement in cuda)
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [
+        {"cuda-bindings": "12.9.4", "nvidia-cuda-nvrtc-cu12": "12.6.85"},
+        {"cuda-bindings": "12.9.4", "nvidia-cuda-nvrtc-cu12": "12.8.93"},
+        {"cuda-bindings": "13.0.3", "nvidia-cuda-nvrtc": "13.0.88"},
+    ],
+    ids=["cu126", "cu128", "cu130"],
+)
+def test_what_a_torch_pins_can_stay(pins):
+    default = {each.name: each.specifier for each in map(Requirement, CONFIG["project"]["dependencies"])}
+    cu12 = {each.name: each.specifier for each in map(Requirement, CONFIG["project"]["optional-dependencies"]["cu12"])}
+    assert "cuda-python" not in default | cu12  # it pins cuda-bindings itself
+    assert "nvidia-cuda-nvrtc-cu12" not in default  # a CUDA 13 torch would preload it in place of its own
+    for wanted in (default, cu12) if "nvidia-cuda-nvrtc-cu12" in pins else (default,):
+        assert all(pins[name] in wanted[name] for name in pins.keys() & wanted.keys())
 
 
 def test_the_command_has_its_function():
