@@ -3,9 +3,11 @@
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from mmaemu import reference
 from mmaemu.arithmetic.formats import Codes
-from mmaemu.arrays import common_home
+from mmaemu.arrays import common_home, numpy_kind
 from mmaemu.arrays.kind import DeviceKind, Kind
 from mmaemu.cpu import auto
 from mmaemu.hardware.chips import PRESETS
@@ -18,6 +20,8 @@ SHORT_NAMES = {
     for suffix, family in (("1", "plain"), ("4", "fma"), ("t", "tensor"))
 }
 BACKENDS = ("auto", "reference", "cpu", "cuda", *FAMILIES, *SHORT_NAMES)
+
+CHECKED_AT_A_TIME = 1 << 24
 
 
 def execute(plan: Plan, operands: Operands[Any], backend: str) -> Any:
@@ -51,11 +55,25 @@ def long_name(backend: str, preset: Preset | None) -> str:
 
 
 def _host_codes(plan: Plan, operands: Operands[Any], kind: Kind) -> Operands[Codes]:
-    codes: Operands[Codes] = Operands._make(None if array is None else kind.to_codes(array) for array in operands)
-    for role, fmt, array in (("a", plan.arithmetic.a, codes.a), ("b", plan.arithmetic.b, codes.b)):
-        if fmt.bits < 8 and array.max(initial=0) >> fmt.bits:
-            raise ValueError(f"{role} holds bytes that are no {fmt} codes; unpack it to one value a byte")
+    to_codes = numpy_kind.stored_codes if kind is numpy_kind.KIND else kind.to_codes  # backends read any byte order
+    codes: Operands[Codes] = Operands._make(None if array is None else to_codes(array) for array in operands)
+    require_codes(plan, codes)
     return codes
+
+
+def require_codes(plan: Plan, codes: Operands[Codes]) -> None:
+    """FP4 and FP6 codes fill only part of their bytes, so packed ones can be told from them."""
+    for role, fmt, array in (("a", plan.arithmetic.a, codes.a), ("b", plan.arithmetic.b, codes.b)):
+        if fmt.bits < 8 and 0 not in plan.shape and _largest(numpy_kind.once_each(array)) >> fmt.bits:
+            raise ValueError(f"{role} holds bytes that are no {fmt} codes; unpack it to one value a byte")
+
+
+def _largest(codes: Codes) -> int:
+    """In pieces, because Ctrl-C is not heard within one NumPy call."""
+    if codes.size <= CHECKED_AT_A_TIME:
+        return int(codes.max(initial=0))
+    outermost = max(range(codes.ndim), key=lambda axis: (codes.shape[axis] > 1, abs(codes.strides[axis])))
+    return max(map(_largest, np.array_split(codes, 2, outermost)))
 
 
 def _run_on_codes(plan: Plan, codes: Operands[Codes], backend: str) -> Codes:

@@ -70,7 +70,7 @@ class Bench:
         k = self._whole_blocks(max(2 * block, 8), block)
         options: dict[str, Any] = {"acc": self.acc, "seed": seed, "block": block, "aligned_bits": aligned_bits}
         made = [generators.make(name, side, k, side, self.a, self.b, **options) for name in names]
-        made += [self._crowded(side, k, np.random.default_rng([seed, index])) for index in range(8)]
+        made += [self._carrying(side, k, np.random.default_rng([seed, index])) for index in range(8)]
         a, b, c = map(np.stack, zip(*made, strict=True))
         results = np.stack([self._ask(*case) for case in made])
         self.answers.append((Product(a, b, c if self.with_c else None, in_format=self._formats), results))
@@ -126,7 +126,7 @@ class Bench:
         of_b = np.clip(exponent - of_a, b.min_exponent, b.max_exponent)
         return int(np.clip(exponent - of_b, lowest(a), a.max_exponent))
 
-    def _crowded(self, side: int, k: int, rng: np.random.Generator) -> generators.Case:
+    def _carrying(self, side: int, k: int, rng: np.random.Generator) -> generators.Case:
         """Large products of one sign and one small one, at the end of K: the sum carries and needs every last bit."""
         top = (self.highest - 3 - k.bit_length()) // 2
         lines, small = [], rng.integers(-3, 0)

@@ -1,9 +1,11 @@
 """`mmaemu.identify`: its arguments, and the candidates that it tries."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
+from itertools import product as combinations
 from math import prod
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
@@ -11,16 +13,18 @@ from mmaemu.analysis import triton_order
 from mmaemu.analysis.matches import Match, Matches
 from mmaemu.analysis.search import Candidate, Search
 from mmaemu.analysis.sieve import Chains
-from mmaemu.arithmetic.formats import BF16, BY_DTYPE, E4M3, E5M2, FP16, FP32
+from mmaemu.arithmetic.epilogue import Epilogue, MultiplyAdd, RoundTo, Stage
+from mmaemu.arithmetic.formats import BF16, BY_DTYPE, E4M3, E5M2, FP16, FP32, Codes
 from mmaemu.arithmetic.order import SPLIT_TILE_BYTES, Order, ceil_div
-from mmaemu.arithmetic.steps import Aligned, Arithmetic, Grouped, LateAdd
+from mmaemu.arithmetic.steps import Aligned, Exact, FmaChain, Grouped, LateAdd, Pairwise, Staged, Step
 from mmaemu.arrays import kind_of
-from mmaemu.arrays.host import Array, to_numpy
+from mmaemu.arrays.host import Array, codes_of, to_numpy
 from mmaemu.dispatch import require_backend
 from mmaemu.hardware.chips import PRESETS, resolve_preset
 from mmaemu.hardware.preset import Preset
 from mmaemu.ops import arguments
 from mmaemu.ops.product import Product
+from mmaemu.plans.matmul import Plan
 from mmaemu.runtime.floatmode import ieee_defaults
 
 INTERVALS = range(32, 1024 + 1, 32)
@@ -59,12 +63,13 @@ def identify(
     if backend == "auto" and kind_of(a).cuda_index(kind_of(a).place(a)) is not None:
         backend = "cuda"
     outputs, chosen = _observed(observed, product, len(a.shape), len(b.shape)), _chosen(presets)
-    factor = None if scale is None else float(np.float32(scale.item() if hasattr(scale, "item") else scale))
+    scale_a, scale_b = (None, None) if scale is None else _as_two_scales(scale)
 
     def among(product: Product, presets: list[Preset], triton_fp16: bool = False) -> Matches:
-        candidates = _candidates(product, _instructions(product, presets, outputs.dtype), triton_fp16)
-        with ieee_defaults(), np.errstate(all="ignore"):
-            confirmed, undecided = Search(product, outputs, factor, backend).run(candidates, budget)
+        plans = [_ending_in(outputs, plan, scale is not None) for plan in _plans(product, presets, outputs.dtype)]
+        candidates = _candidates(plans, product.c is not None, triton_fp16)
+        operands = product.operands()._replace(scale_a=scale_a, scale_b=scale_b)
+        confirmed, undecided = Search(operands, outputs, backend).run(candidates, budget)
         tried = sum(len(candidate.spellings) for candidate in candidates)
         return Matches(_spellings(confirmed), outputs.size, tried, _spellings(undecided))
 
@@ -78,7 +83,13 @@ def identify(
     return matches
 
 
-def _instructions(product: Product, presets: list[Preset], observed: np.dtype[Any]) -> list[tuple[Preset, Arithmetic]]:
+def _as_two_scales(scale: Any) -> Codes:
+    with ieee_defaults(), np.errstate(over="ignore"):
+        return codes_of(np.array([[[scale.item() if hasattr(scale, "item") else scale]], [[1]]], np.float32))
+
+
+def _plans(product: Product, presets: list[Preset], observed: np.dtype[Any]) -> list[Plan]:
+    """One chain of each instruction that could have served."""
     if product.c is not None:
         accumulators = [product.c.dtype]
     else:
@@ -87,7 +98,7 @@ def _instructions(product: Product, presets: list[Preset], observed: np.dtype[An
     for acc in accumulators:
         for preset in presets:
             try:
-                able.append((preset, product.plan(preset, acc).arithmetic))
+                able.append(product.plan(preset, acc))
             except ValueError as refusal:
                 refusals.append(refusal)
     if not able:
@@ -95,31 +106,50 @@ def _instructions(product: Product, presets: list[Preset], observed: np.dtype[An
     return able
 
 
-def _candidates(product: Product, instructions: list[tuple[Preset, Arithmetic]], triton_fp16: bool) -> list[Candidate]:
-    k, has_c = product.a.shape[-1], product.c is not None
+def _ending_in(observed: Array, plan: Plan, scaled: bool) -> Plan:
+    """`matmul`'s result, times the scale, rounded to the dtype that was observed."""
+    out, acc = BY_DTYPE[observed.dtype.name], plan.arithmetic.acc
+    ending: list[Stage] = [RoundTo(acc)] if acc != FP32 and (scaled or out != acc) else []
+    return replace(plan, out=out, epilogue=Epilogue(ending=(*ending, *[MultiplyAdd("ab", "+0")] * scaled)))
+
+
+def _candidates(plans: list[Plan], has_c: bool, triton_fp16: bool) -> list[Candidate]:
+    k = plans[0].k
     longest = k + (INTERVALS.step - 1) * has_c  # without c, an interval beyond K is the same as none
 
     @cache
-    def walk(tile: int, block: int, split_k: int, run: int | None) -> tuple[Order, Chains, bytes, bytes]:
+    def walk(tile: int, block: int, split_k: int, run: int | None) -> tuple[Order, Chains, bytes, bytes] | None:
         order = Order.contiguous(k, tile, split_k, run)
         chains = Chains.of(order, block)
-        return order, chains, chains.starts[chains.filled].tobytes(), chains.bracketing()
+        return (order, chains, chains.starts[chains.filled].tobytes(), chains.bracketing()) if chains else None
 
     found: dict[object, Candidate] = {}
-    for preset, arithmetic in instructions:
-        step, tile = arithmetic.step, SPLIT_TILE_BYTES // arithmetic.a.size
-        whole = max(step.block, arithmetic.scale_block)
+    for plan in plans:
+        assert plan.preset
+        arithmetic, name = plan.arithmetic, plan.preset.name
+        block, tile = arithmetic.step.block, SPLIT_TILE_BYTES // arithmetic.a.size
+        whole = max(block, arithmetic.scale_block)
         intervals = [None, *(run for run in INTERVALS if run <= longest and run % whole == 0)]
-        # Promotion keeps c out of the chain, and turns the -0 that AMD's chains can end on into +0.
-        promotion_shows = has_c or not isinstance(step, Aligned | LateAdd | Grouped)
-        for split_k in range(1, min(MAX_SPLIT, ceil_div(k, tile)) + 1):
-            for run in intervals:
-                order, chains, starts, bracketing = walk(tile, step.block, split_k, run)
-                if order.parts == 1 or order.stretch % step.block == 0:
-                    family = (arithmetic, starts, promotion_shows and run is None)
-                    known = found.setdefault((family, bracketing), Candidate(preset, arithmetic, order, chains, family))
-                    known.spellings.append(Match(preset.name, run, split_k, arithmetic.acc.dtype_name, triton_fp16))
+        # Promotion keeps c out of the chain, and turns a chain's -0 into +0.
+        promotion_shows = has_c or _may_end_on_minus_zero(arithmetic.step)
+        for split_k, run in combinations(range(1, min(MAX_SPLIT, ceil_div(k, tile)) + 1), intervals):
+            if walked := walk(tile, block, split_k, run):
+                order, chains, starts, bracketing = walked
+                family = (arithmetic, starts, promotion_shows and run is None)
+                known = found.get((family, bracketing))
+                if known is None:
+                    known = found[family, bracketing] = Candidate(replace(plan, order=order), chains, family)
+                known.spellings.append(Match(name, run, split_k, arithmetic.acc.dtype_name, triton_fp16))
     return sorted(found.values(), key=lambda candidate: _complexity(candidate.spellings[0]))
+
+
+def _may_end_on_minus_zero(step: Step) -> bool:
+    match step:
+        case Aligned() | LateAdd() | Grouped():
+            return False
+        case Exact() | Pairwise() | Staged() | FmaChain():
+            return True
+    assert_never(step)
 
 
 def _observed(observed: Any, product: Product, a_axes: int, b_axes: int) -> Array:

@@ -21,7 +21,7 @@ from mmaemu.hardware.preset import Evidence, Preset, Unit
 from mmaemu.ops import arguments
 from mmaemu.runtime.floatmode import ieee_defaults
 
-Layout = tuple[int, int]  # the size of an aligned block, and LateAdd's passes, or 0 where c is one of the terms
+Blocking = tuple[int, int]  # the size of an aligned block, and LateAdd's passes, or 0 where c is one of the terms
 
 ROUNDS = 3
 SHORTLIST = 48
@@ -73,12 +73,12 @@ def infer(bench: Bench) -> Unit | None:
     lowest_returned = high + 1 - _leading(bench.dots([{0: (1, e)} for e in exponents]) == np.ldexp(1.0, exponents))
     low = max(lowest_returned, bench.acc.min_exponent, -60)
     together = _first_block(bench, high, low) if low < high else []
-    layouts = list(_layouts(together))
-    block = max((size * max(passes, 1) for size, passes in layouts), default=32)
-    widths = _widths(bench, together, high, low) if layouts else []
+    blockings = list(_blockings(together))
+    block = max((size * max(passes, 1) for size, passes in blockings), default=32)
+    widths = _widths(bench, together, high, low) if blockings else []
     aligned_bits = widths[0][0] if widths else 13
     bench.long_chain()
-    units, asked = list(_units(bench, layouts, widths)), len(bench.answers)
+    units, asked = list(_units(bench, blockings, widths)), len(bench.answers)
     bench.cases(FINITE, 6, block, aligned_bits, seed=0)
     if widths and len(together) == 2:
         # Nothing can cancel in so small a block, so its last bits show only in how a sum, or a tie, is rounded.
@@ -120,7 +120,7 @@ def _first_block(bench: Bench, high: int, low: int) -> list[int]:
     return [0, 1, *later[(beside != 2.0**low) | (between == 2.0**low)].tolist()]
 
 
-def _layouts(together: list[int]) -> Iterator[Layout]:
+def _blockings(together: list[int]) -> Iterator[Blocking]:
     size = len(together)
     if together == [0, 1]:
         yield from ((1, 0), (2, 0), (2, 1), (2, 2), (2, 4), (2, 8))
@@ -153,10 +153,10 @@ def _added_one_by_one(bench: Bench) -> list[Unit]:
     return [unit for unit in _units(bench, [(1, 1)], widths) if not bench.mistakes(_model(unit), bench.answers[-1:])]
 
 
-def _units(bench: Bench, layouts: list[Layout], widths: Iterable[tuple[int, int]]) -> Iterator[Unit]:
+def _units(bench: Bench, blockings: list[Blocking], widths: Iterable[tuple[int, int]]) -> Iterator[Unit]:
     inputs = tuple(sorted({bench.a.name, bench.b.name}))
     widenings = (None, FP16.name) if bench.a.size == bench.b.size == 1 and "e5m2fnuz" not in inputs else (None,)
-    for (size, passes), (bits, result), rounding, widen_to in product(layouts, widths, get_args(Rounding), widenings):
+    for (size, passes), (bits, result), rounding, widen_to in product(blockings, widths, get_args(Rounding), widenings):
         step = Aligned(size, bits, 23 if result == bench.acc.fraction_bits else result, rounding)
         yield Unit(inputs, LateAdd(step, passes) if passes else step, bench.acc.name, widen_to, evidence=PROBED)
 
@@ -195,7 +195,7 @@ def _unit_and_twins(bench: Bench) -> tuple[Unit, dict[str, Unit]]:
     for name, preset in PRESETS.items():
         if known := preset.arithmetic(bench.a, bench.b, bench.acc):
             widen_to = known.widen_to.name if known.widen_to else None
-            unit = Unit(inputs, known.step, bench.acc.name, widen_to, evidence=PROBED)
+            unit = Unit(inputs, known.step, bench.acc.name, widen_to, evidence=PROBED, nan_code=known.nan_code)
             twins |= {name: unit} if explains(unit) else {}
     if unit_found := next(iter(twins.values()), inferred):
         return unit_found, twins

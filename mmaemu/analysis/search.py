@@ -4,69 +4,71 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product as combinations
 from math import isqrt, prod
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mmaemu.analysis import sieve
 from mmaemu.analysis.matches import Match
-from mmaemu.arithmetic.epilogue import output_codes
-from mmaemu.arithmetic.formats import BY_DTYPE, FP32
-from mmaemu.arithmetic.order import Order, ceil_div
-from mmaemu.arithmetic.rounding import fma
-from mmaemu.arithmetic.steps import Arithmetic
+from mmaemu.analysis.windows import Picks, Window, chain_over, operands_at, plan_at
+from mmaemu.arithmetic.formats import FP32, Codes
+from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arrays.host import Array, differs
-from mmaemu.hardware.preset import Preset
-from mmaemu.ops.product import Places, Product
+from mmaemu.dispatch import execute, long_name, require_codes
+from mmaemu.plans.matmul import Operands, Plan
+from mmaemu.reference.matmul import Patch
+from mmaemu.runtime.floatmode import ieee_defaults
 
 SAMPLE = 8  # outputs in one pass of the sieve
 WINDOW_VALUES = 1 << 21  # float32 values computed and compared at a time
 ALWAYS_CONFIRMED = 8  # families that are run on every output whatever the budget
 
-Window = tuple[slice, ...]
-
 
 @dataclass(eq=False)
 class Candidate:
-    """One computation, with all its spellings. A `family` shares its chains, and differs only in how it adds them."""
+    """One computation, with all its spellings.
 
-    preset: Preset
-    arithmetic: Arithmetic
-    order: Order
-    chains: sieve.Chains
-    family: object
+    A `family` has the same chains and the same ending, and differs only in how it adds the chains in float32. None
+    stands for a family of one.
+    """
+
+    plan: Plan
+    chains: sieve.Chains | None = None
+    family: object = None
     spellings: list[Match] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Search:
-    product: Product
+    """All candidates read `operands` alike, and give outputs of `observed`'s dtype and shape."""
+
+    operands: Operands[Codes]
     observed: Array
-    scale: float | None
     backend: str
 
+    @ieee_defaults()
+    @np.errstate(all="ignore")
     def run(self, candidates: list[Candidate], budget: float | None) -> tuple[list[Candidate], list[Candidate]]:
         """Those that give every output, and those that were still in the running when the budget was spent."""
-        telling, first = self._telling_places(), candidates[0]
-        # The sieve reads codes unchecked, so let matmul refuse those that are not of their format.
-        sample = self.product.window(self.observed.shape, telling)
-        sample.compute(preset=first.preset, acc_dtype=first.arithmetic.acc.dtype, backend="reference")
+        telling, first = self._telling_picks(), candidates[0].plan
+        require_codes(first, operands_at(first, self.operands, telling))
         waiting = self._sieve(candidates, telling)
         confirmed: list[Candidate] = []
         passes = 0
         while waiting:
-            spent = passes * self.observed.size * self.product.a.shape[-1]
+            spent = passes * self.observed.size * first.k
             if budget is not None and passes >= ALWAYS_CONFIRMED and spent > budget:
                 break
-            family = [each for each in waiting if each.family == waiting[0].family]
-            waiting = [each for each in waiting if each.family != waiting[0].family]
+            head = waiting[0]
+            family = [head] if head.family is None else [each for each in waiting if each.family == head.family]
+            left = set(waiting).difference(family)
+            waiting = [each for each in waiting if each in left]
             survivors, places = self._confirm(family)
             confirmed, passes = confirmed + survivors, passes + bool(survivors)
-            waiting = self._sieve(waiting, places) if places else waiting
+            waiting = self._sieve(waiting, places) if places and waiting else waiting
         return confirmed, waiting
 
-    def _telling_places(self) -> Places:
+    def _telling_picks(self) -> Picks:
         """Small outputs have the finest last place, so they keep the most of a sum that was rounded on its way out."""
         flat = np.random.default_rng(0).integers(self.observed.size, size=min(self.observed.size, 1 << 14))
         places = np.unravel_index(flat, self.observed.shape)
@@ -75,25 +77,18 @@ class Search:
         chosen = np.r_[ranked[: SAMPLE // 2], ranked[:: ceil_div(len(ranked), SAMPLE // 2)][1:], 0]
         return tuple(axis[chosen] for axis in places)
 
-    def _sieve(self, candidates: list[Candidate], places: Places) -> list[Candidate]:
-        sample = self.product.window(self.observed.shape, places)
-        by_instruction: dict[Arithmetic, list[Candidate]] = {}
-        for candidate in candidates:
-            by_instruction.setdefault(candidate.arithmetic, []).append(candidate)
-        passed = set()
-        for arithmetic, group in by_instruction.items():
-            plan = sample.plan(group[0].preset, arithmetic.acc.dtype)
-            totals = sieve.totals(plan, sample.operands(), [(each.order, each.chains) for each in group])
-            wrong = self._differs(totals.astype(arithmetic.acc.dtype), self.observed[places])
-            passed |= {group[index] for index in np.flatnonzero(~wrong.any(axis=1))}
-        return [candidate for candidate in candidates if candidate in passed]
+    def _sieve(self, candidates: list[Candidate], places: Picks) -> list[Candidate]:
+        sample = operands_at(candidates[0].plan, self.operands, places)
+        codes = np.stack(sieve.outputs([(each.plan, each.chains) for each in candidates], sample))
+        wrong = _differs(codes, self.observed[places]).any(axis=1)
+        return [candidates[index] for index in np.flatnonzero(~wrong)]
 
-    def _confirm(self, family: list[Candidate]) -> tuple[list[Candidate], Places | None]:
+    def _confirm(self, family: list[Candidate]) -> tuple[list[Candidate], Picks | None]:
         """The members that give every output, and some places at which one did not."""
         places = None
-        chains = family[0].chains.count if len(family) > 1 else 1
+        plan, chains = family[0].plan, family[0].chains.count if family[0].chains and len(family) > 1 else 1
         for window in _windows(self.observed.shape, max(WINDOW_VALUES // chains, 1 << 12)):
-            piece, observed = self.product.window(self.observed.shape, window), self.observed[window]
+            piece, observed = operands_at(plan, self.operands, window), self.observed[window]
             for member, wrong in list(zip(family, self._mistakes(family, piece, observed), strict=True)):
                 if len(wrong):
                     family = [each for each in family if each is not member]
@@ -103,37 +98,46 @@ class Search:
                 break
         return family, places
 
-    def _mistakes(self, family: list[Candidate], piece: Product, observed: Array) -> Iterator[NDArray[np.intp]]:
+    def _mistakes(self, family: list[Candidate], piece: Operands[Codes], observed: Array) -> Iterator[NDArray[np.intp]]:
         """For each member, the flat indices at which it is wrong."""
-        first = family[0]
-        options: dict[str, Any] = {"preset": first.preset, "acc_dtype": first.arithmetic.acc.dtype}
-        if len(family) == 1:
-            order = {"promote_every": first.order.run, "split_k": first.spellings[0].split_k}
-            yield np.flatnonzero(self._differs(piece.compute(**options, **order, backend=self.backend), observed))
+        first, plan = family[0], plan_at(family[0].plan, observed.shape)
+        if len(family) == 1 or first.chains is None:
+            for member in family:
+                yield np.flatnonzero(_differs(execute(plan_at(member.plan, plan.shape), piece, self.backend), observed))
             return
         # Sums of 13-bit chains are nearly always exact in float32. Only the other outputs tell the members apart.
         table = np.empty((first.chains.count + 2, observed.size), np.float32)
-        table[0], table[-1] = -0.0, 0.0 if piece.c is None else piece.c.ravel()
-        for row, (start, stop) in zip(table[1:], first.chains.spans(first.arithmetic.step.block), strict=False):
-            row[:] = piece.along_k(start, stop, first.arithmetic).compute(**options, backend=self.backend).ravel()
-        observed = observed.ravel()
+        table[0], table[-1] = -0.0, 0.0 if piece.c is None else piece.c.view(plan.arithmetic.acc.dtype).ravel()
+        for row, (start, stop) in zip(table[1:], first.chains.spans(plan.arithmetic.step.block), strict=False):
+            row[:] = execute(*chain_over(plan, piece, start, stop), long_name(self.backend, plan.preset)).ravel()
 
-        def wrong_among(member: Candidate, columns: Any) -> NDArray[np.bool_]:
-            picked = table[:, columns]
-            total = sieve.added(picked, member.chains.numbered(), picked[-1] if member.order.run else None)
-            return self._differs(total.astype(first.arithmetic.acc.dtype), observed[columns])
+        def total_of(member: Candidate, rows: sieve.Sums) -> sieve.Sums:
+            assert member.chains
+            return sieve.added(rows, member.chains.numbered(), member.plan.order, rows[-1])
 
+        whole = Patch(plan, piece, np.arange(prod(plan.batch)), np.arange(plan.m), np.arange(plan.n))
+        wrong = _finished_differs(whole, total_of(first, table).reshape(-1, plan.m, plan.n), observed.ravel())
         inexact = ~_adds_exactly(table)
-        wrong_for_all, columns = np.flatnonzero(wrong_among(first, slice(None)) & ~inexact), np.flatnonzero(inexact)
+        wrong_for_all, columns = np.flatnonzero(wrong & ~inexact), np.flatnonzero(inexact)
+        if len(wrong_for_all) or not len(columns):
+            yield from [wrong_for_all] * len(family)
+            return
+        picks, one, table = np.unravel_index(columns, plan.shape), np.arange(1), table[:, columns]
+        sides = operands_at(
+            plan, piece._replace(a=piece.a[..., :0], b=piece.b[..., :0, :], block_a=None, block_b=None), picks
+        )
+        few = Patch(plan_at(plan, (len(columns), 1, 1)), sides, np.arange(len(columns)), one, one)
         for member in family:
-            yield columns[wrong_among(member, columns)] if len(columns) and not len(wrong_for_all) else wrong_for_all
+            yield columns[_finished_differs(few, total_of(member, table)[:, None, None], observed[picks])]
 
-    def _differs(self, sums: Array, observed: Array) -> NDArray[np.bool_]:
-        if self.scale is not None or sums.dtype != observed.dtype:
-            values, out = sums.astype(np.float64), BY_DTYPE[observed.dtype.name]
-            values = values if self.scale is None else fma(values, np.array(self.scale), np.zeros(()))
-            sums = output_codes(values, out).view(out.dtype)
-        return differs(sums, observed)
+
+def _finished_differs(patch: Patch, totals: sieve.Sums, observed: Array) -> NDArray[np.bool_]:
+    unchanged = not patch.plan.epilogue.ending and observed.dtype == totals.dtype
+    return _differs((totals if unchanged else patch.finish(totals.astype(np.float64))).ravel(), observed)
+
+
+def _differs(codes: Array, observed: Array) -> NDArray[np.bool_]:
+    return differs(codes.view(observed.dtype), observed)
 
 
 def _adds_exactly(terms: NDArray[np.float32]) -> NDArray[np.bool_]:

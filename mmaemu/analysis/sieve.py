@@ -1,22 +1,25 @@
-"""A few outputs under about a thousand orders at once.
+"""A few outputs under about a thousand plans at once.
 
-The orders share their chains: all that start at one place along K are prefixes of the longest. So one chain is run
-from each start, side by side, and an order's result is a float32 sum of entries from that table.
+Most plans share their chains: all that start at one place along K are prefixes of the longest. So one chain is run
+from each start, side by side, and a plan's total is a float32 sum of entries from that table. The reference finishes
+these totals, and computes the other plans whole.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mmaemu.analysis.windows import plan_at
 from mmaemu.arithmetic.blocks import Terms, block_step
+from mmaemu.arithmetic.epilogue import ADD_TOTAL
 from mmaemu.arithmetic.formats import Codes, Values
 from mmaemu.arithmetic.order import Order, ceil_div
 from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.plans.matmul import Operands, Plan
-from mmaemu.reference.matmul import Tile
+from mmaemu.reference.matmul import Patch
 
 Integers = NDArray[np.int64]
 Sums = NDArray[np.float32]
@@ -30,8 +33,12 @@ class Chains:
     stops: Integers
 
     @classmethod
-    def of(cls, order: Order, block: int) -> "Chains":
-        stretch = min(order.stretch, order.k)
+    def of(cls, order: Order, block: int) -> "Chains | None":
+        """None unless every chain is one stretch of K that starts at a whole block."""
+        contiguous = order.parts == 1 or (order.stretch * order.parts >= order.k and order.stretch % block == 0)
+        if not (order.k and contiguous) or (order.run or block) % block:
+            return None
+        stretch = order.length(0)
         parts = order.stretch * np.arange(order.parts)[:, None]
         starts = parts + np.arange(0, stretch, order.run or stretch)
         stops = np.minimum(starts + (order.run or stretch), np.minimum(parts + stretch, order.k))
@@ -53,19 +60,46 @@ class Chains:
         return self.filled.cumsum().reshape(self.starts.shape) * self.filled
 
     def bracketing(self) -> bytes:
-        """Equal for two orders that add the same chains in the same tree. The first part's bracket changes nothing."""
+        """Equal where the same chains are added in the same tree, given that parts are added first to last."""
         filled = self.filled
-        opens_bracket = np.zeros_like(filled)
+        opens_bracket = np.zeros_like(filled)  # the first part's bracket changes nothing
         opens_bracket[1:, 0] = filled[1:].sum(axis=1) > 1
         if opens_bracket.any():
             opens_bracket[1:, 0] = True
         return (2 * self.starts + opens_bracket)[filled].tobytes()
 
 
-def totals(plan: Plan, operands: Operands[Codes], orders: Sequence[tuple[Order, Chains]]) -> Sums:
-    """The float32 totals, [order, member], of a stack of [1, 1] outputs. Every chain must start at a whole block."""
-    (members,), arithmetic = plan.batch, plan.arithmetic
-    blocks = list(Tile(plan, operands, np.arange(members), np.arange(1), np.arange(1)).products(0, 0, plan.k))
+def outputs(plans: Sequence[tuple[Plan, Chains | None]], sample: Operands[Codes]) -> list[Codes]:
+    """What each plan gives for `sample`, a stack of [1, 1] outputs from `operands_at`."""
+    count, one = len(sample.a), np.arange(1)
+
+    def patch(plan: Plan) -> Patch:
+        return Patch(plan_at(plan, (count, 1, 1)), sample, np.arange(count), one, one)
+
+    results: dict[Plan, Codes] = {}
+    sharing: dict[object, list[tuple[Plan, Chains]]] = {}
+    for plan, chains in plans:
+        if chains and adds_plainly(plan):
+            sharing.setdefault((plan.arithmetic, plan.epilogue.ending, plan.bias, plan.out), []).append((plan, chains))
+        else:
+            results[plan] = patch(plan).result()
+    for group in sharing.values():
+        first = group[0][0]
+        totals = _totals(patch(replace(first, order=Order(first.k, first.k))), [(p.order, each) for p, each in group])
+        finished = patch(first).finish(totals.astype(np.float64)[..., None, None])
+        results |= zip((plan for plan, _ in group), finished, strict=True)
+    return [results[plan].ravel() for plan, _ in plans]
+
+
+def adds_plainly(plan: Plan) -> bool:
+    """Whether nothing but float32 additions joins the plan's chains."""
+    return not plan.order.run or plan.epilogue.promotion == (ADD_TOTAL,)
+
+
+def _totals(patch: Patch, orders: Sequence[tuple[Order, Chains]]) -> Sums:
+    """The float32 totals, [order, member]. The patch's own order is one chain."""
+    members, operands, arithmetic = len(patch.members), patch.operands, patch.plan.arithmetic
+    blocks = list(patch.products(0, 0, patch.plan.k))
     products = Terms(
         np.stack([block.value[..., 0, 0] for block in blocks], axis=1),
         np.stack([block.exponent[..., 0, 0] for block in blocks], axis=1),
@@ -83,17 +117,20 @@ def totals(plan: Plan, operands: Operands[Codes], orders: Sequence[tuple[Order, 
     results = np.empty((len(orders), members), np.float32)
     for result, (order, chains), start in zip(results, orders, starts, strict=True):
         entries = (first_entry[start] + chains.stops - chains.starts) * chains.filled
-        result[:] = added(table, entries, c.astype(np.float32) if order.run else None)
+        result[:] = added(table, entries, order, c.astype(np.float32))
     return results
 
 
-def added(table: Sums, entries: Integers, promoted_into: Sums | None) -> Sums:
-    """The chains table[entries], [part, run], added in order. Entry 0 must be -0, which adds nothing."""
+def added(table: Sums, entries: Integers, order: Order, c: Sums) -> Sums:
+    """The total of the chains table[entries], [part, run]. Entry 0 must be -0, which adds nothing.
+
+    Without runs, the first chain already holds c.
+    """
     sums = table[entries.T]
-    if promoted_into is not None:
-        sums[0, 0] += promoted_into
+    if order.run:
+        sums[0, 0] += c
         sums[0, 1:] += np.float32(0)
-    return _in_turn(_in_turn(sums))
+    return order.add_parts(_in_turn(sums).__getitem__, np.add)
 
 
 def _in_turn(terms: Sums) -> Sums:

@@ -8,8 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from mmaemu.arithmetic.formats import Format
+from mmaemu.runtime.floatmode import ieee_defaults
 
-Action = Literal["block", "pass", "products", "add c", "promote", "add part", "output"]
+Action = Literal["block", "pass", "products", "add c", "promote", "add part", "scale", "add bias", "round", "output"]
 
 BELOW_WINDOW = 24  # columns of dropped bits that a picture shows
 
@@ -83,7 +84,8 @@ class Trace:
 
     @property
     def bits(self) -> int:
-        return int(self.out.encode(np.array([self.value]))[0])
+        with ieee_defaults():
+            return int(self.out.encode(np.array([self.value]))[0])
 
     @property
     def error(self) -> float:
@@ -125,7 +127,8 @@ class Trace:
 
 def exact_sum(values: list[float]) -> float:
     """Rounded once to float64; with NaN or Inf among the values, what IEEE addition gives."""
-    return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)
+    with ieee_defaults():
+        return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)
 
 
 def _ones(value: float) -> set[int]:

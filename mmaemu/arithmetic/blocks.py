@@ -10,8 +10,8 @@ from typing import Any, assert_never
 import numpy as np
 
 from mmaemu.arithmetic.formats import FP32, Codes, Format, Values
-from mmaemu.arithmetic.rounding import Exponents, add, exponent_of, round_to, snap, sticky_sum
-from mmaemu.arithmetic.steps import Aligned, Arithmetic, Exact, Grouped, LateAdd, Pairwise, Staged
+from mmaemu.arithmetic.rounding import Exponents, add, exponent_of, fma, round_to, snap, sticky_sum
+from mmaemu.arithmetic.steps import Aligned, Arithmetic, Exact, FmaChain, Grouped, LateAdd, Pairwise, Staged
 
 # The exponent of a zero. Any sum that includes it stays below NO_FLOOR, which is below any real exponent.
 ABSENT = -4000
@@ -68,6 +68,10 @@ def block_step(products: Terms, c: Values, arithmetic: Arithmetic) -> Values:
             return pairwise_sum(products.value, c, acc)
         case Staged():
             return staged_sum(products, c, step, acc)
+        case FmaChain():
+            for product in products.value:
+                c = fma(product, np.ones(()), c)
+            return c
     assert_never(step)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, assert_never
 
 import numpy as np
@@ -15,11 +16,17 @@ class MultiplyAdd:
     """y = y * factor + addend, with one float32 rounding.
 
     factor   "1"; the scale of "a", of "b" or of the "result"; or "ab", the float32 product of the first two.
-    addend   "+0"; "-0", which makes a plain multiplication; the "bias"; or, in a promotion, the "total" so far.
+    addend   "+0"; "-0", which makes a plain multiplication; the "bias"; "scaled bias", the float32 product of the bias
+             and the result's scale; or, in a promotion, the "total" so far.
     """
 
     factor: Literal["1", "a", "b", "ab", "result"] = "1"
-    addend: Literal["+0", "-0", "bias", "total"] = "-0"
+    addend: Literal["+0", "-0", "bias", "scaled bias", "total"] = "-0"
+
+
+@dataclass(frozen=True)
+class AddScaledBias:
+    """y = bias * the result's scale + y, with one float32 rounding."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +41,9 @@ class RoundTo:
     format: Format
 
 
-Stage = MultiplyAdd | ZeroWithScales | RoundTo
+Stage = MultiplyAdd | AddScaledBias | ZeroWithScales | RoundTo
 ADD_BIAS, ADD_TOTAL = MultiplyAdd(addend="bias"), MultiplyAdd(addend="total")
+PRODUCTS = {"ab": ("a", "b"), "scaled bias": ("bias", "result")}
 
 
 @dataclass(frozen=True)
@@ -76,19 +84,22 @@ def reads_scales(stages: tuple[Stage, ...]) -> bool:
     )
 
 
+def stage_input(name: str, read: Callable[[str], Values]) -> Values:
+    """A factor or an addend. `read` gives the values of "a", "b", "result", "bias" or "total"."""
+    if name in PRODUCTS:
+        return multiply(*map(read, PRODUCTS[name]))
+    return np.array(float(name)) if name in ("1", "+0", "-0") else read(name)
+
+
 def apply_stage(stage: Stage, y: Values, read: Callable[[str], Values]) -> Values:
-    """`read` gives the values of "a", "b", "result", "bias" or "total"."""
-
-    def value(name: str) -> Values:
-        if name == "ab":
-            return multiply(read("a"), read("b"))
-        return np.array(float(name)) if name in ("1", "+0", "-0") else read(name)
-
+    value = partial(stage_input, read=read)
     match stage:
         case MultiplyAdd("1", addend):
             return add(y, value(addend))
         case MultiplyAdd(factor, addend):
             return fma(y, value(factor), value(addend))
+        case AddScaledBias():
+            return fma(value("bias"), value("result"), y)
         case ZeroWithScales():
             return np.where(value("ab") == 0, 0.0, y)
         case RoundTo(fmt):

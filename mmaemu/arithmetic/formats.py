@@ -1,5 +1,6 @@
 """Number formats as data, and the passage between their codes and float64."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -18,6 +19,7 @@ class Format:
 
     `specials` says where NaN and Inf are: "ieee" in the top binade, "nan" in the all-ones magnitude with no Inf,
     "fnuz" in the code of -0 with no Inf, and "none" nowhere. `ignored_bits` are low bits that hardware drops unread.
+    `chosen_nan` takes the place of the usual `nan_code`, for hardware whose results carry another NaN.
     """
 
     name: str
@@ -28,6 +30,7 @@ class Format:
     specials: Literal["ieee", "nan", "fnuz", "none"]
     ignored_bits: int = 0
     signed: bool = True
+    chosen_nan: int | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -67,8 +70,8 @@ class Format:
     @property
     def nan_code(self) -> int | None:
         """The NaN that results carry: all ones without the sign, wherever that is a NaN."""
-        if self.specials == "none":
-            return None
+        if self.specials == "none" or self.chosen_nan is not None:
+            return self.chosen_nan
         return 1 << self.bits - 1 if self.specials == "fnuz" else (1 << self.bits - self.signed) - 1
 
     def decode(self, codes: Codes) -> Values:
@@ -88,7 +91,10 @@ class Format:
 
     @cached_property
     def _byte_values(self) -> Values:
-        return self._convert(np.arange(256, dtype=np.uint8))
+        values = self._convert(np.arange(256, dtype=np.uint8))
+        if not self.fraction_bits:  # E8M0's smallest is a float32 subnormal, which the caller's mode may have flushed
+            values[0] = math.ldexp(1, self.min_exponent)
+        return values
 
     def _convert(self, codes: Codes) -> Values:
         read = codes & self.code_dtype.type((1 << self.bits) - (1 << self.ignored_bits))

@@ -1,7 +1,8 @@
 """The order in which a call walks along K: parts that are added at the end, and runs within a part."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 SPLIT_TILE_BYTES = 128
 
+Sum = TypeVar("Sum")
 Count = TypeVar("Count", int, NDArray[np.int64])
 
 
@@ -34,6 +36,7 @@ class Order:
     parts: int = 1
     run: int | None = None
     pairwise: bool = False
+    groups: tuple[int, ...] = ()
 
     @classmethod
     def contiguous(cls, k: int, tile: int, split_k: int = 1, run: int | None = None) -> "Order":
@@ -49,16 +52,20 @@ class Order:
     def turns(self) -> list[Turn]:
         """How the parts are added: one by one, first to last.
 
-        If `pairwise`, the last part starts the total, and each part of the first half joins it together with its
-        counterpart in the second.
+        With `groups`, that happens within each `groups[0]` neighbours first, then within each `groups[1]` of their
+        sums, and so on: (2, 2, 2) is a tree over eight parts. If `pairwise`, the last part starts the total, and each
+        part of the first half joins it together with its counterpart in the second.
         """
-        if not self.pairwise:
-            return [Turn(part, additions=min(part, 1)) for part in range(self.parts)]
-        last, half = self.parts - 1, ceil_div(self.parts, 2)
-        turns = [Turn(last, 0)]
-        for part in range(min(half, last)):
-            turns += [Turn(part, 0), Turn(part + half, 2)] if part + half < last else [Turn(part, 1)]
-        return turns
+        return list(_pairwise_turns(self.parts) if self.pairwise else _grouped_turns(self.parts, self.groups))
+
+    def add_parts(self, sum_of: Callable[[int], Sum], add: Callable[[Sum, Sum], Sum]) -> Sum:
+        """Follow `turns`, asking for each part's sum when it is needed."""
+        stack: list[Sum] = []
+        for part, additions in self.turns():
+            stack.append(sum_of(part))
+            for _ in range(additions):
+                stack[-2:] = [add(stack[-2], stack[-1])]
+        return stack[0]
 
     def stack_depth(self) -> int:
         """The most sums that `turns` holds at once."""
@@ -79,6 +86,29 @@ class Order:
         """The indices along K of a part's values `start` to `stop`."""
         rounds, within = np.divmod(np.arange(start, stop), self.stretch)
         return (rounds * self.parts + part) * self.stretch + within
+
+
+@lru_cache(maxsize=256)
+def _grouped_turns(parts: int, groups: tuple[int, ...]) -> tuple[Turn, ...]:
+    def additions(part: int) -> int:
+        """A sum joins those before it in its group. If it ends the group, the group's sum goes on likewise."""
+        count, index = 0, part
+        for size in groups:
+            index, place = divmod(index, size)
+            count += place > 0
+            if place < size - 1 and part < parts - 1:
+                return count
+        return count + (index > 0)
+
+    return tuple(Turn(part, additions(part)) for part in range(parts))
+
+
+def _pairwise_turns(parts: int) -> list[Turn]:
+    last, half = parts - 1, ceil_div(parts, 2)
+    turns = [Turn(last, 0)]
+    for part in range(min(half, last)):
+        turns += [Turn(part, 0), Turn(part + half, 2)] if part + half < last else [Turn(part, 1)]
+    return turns
 
 
 def ceil_div(count: Count, size: int) -> Count:

@@ -1,6 +1,6 @@
 """Block steps as data: how a unit adds `block` products to its accumulator. Every backend is generated from these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Literal, get_args
 
@@ -151,7 +151,20 @@ class Staged:
             _require_between(self, "drop_c_below", 0, 300)
 
 
-Step = Aligned | LateAdd | Grouped | Exact | Pairwise | Staged
+@dataclass(frozen=True)
+class FmaChain:
+    """No matrix unit, but ordinary cores: one IEEE float32 fused multiply-add for each product in turn.
+
+    `block` shows only where a chain is padded with +0, which turns a sum of -0 into +0. Longer blocks run faster.
+    """
+
+    block: int = 1
+
+    def __post_init__(self) -> None:
+        _require_between(self, "block", 1, 64)
+
+
+Step = Aligned | LateAdd | Grouped | Exact | Pairwise | Staged | FmaChain
 
 
 @dataclass(frozen=True)
@@ -159,7 +172,7 @@ class Arithmetic:
     """One instruction: a step with its formats. This is all that a compiled kernel is specialised on.
 
     `widen_to` is the format that the operands are converted to first, which gives their subnormals its exponents.
-    Each block scale, of format `scale`, covers `scale_block` values along K.
+    Each block scale, of format `scale`, covers `scale_block` values along K. `nan_code` is the Unit's.
     """
 
     step: Step
@@ -169,6 +182,11 @@ class Arithmetic:
     widen_to: Format | None = None
     scale: Format | None = None
     scale_block: int = 0
+    nan_code: int | None = None
+
+    def output_format(self, out: Format) -> Format:
+        """`out` as this hardware writes it: in the accumulator's format, a NaN is the instruction's own."""
+        return replace(out, chosen_nan=self.nan_code) if self.nan_code is not None and out == self.acc else out
 
     def min_exponent(self, operand: Format) -> int:
         """The lowest exponent that a nonzero value of `operand` can count as."""

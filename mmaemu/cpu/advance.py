@@ -2,10 +2,11 @@
 
 from typing import NamedTuple, assert_never
 
-from mmaemu.arithmetic.steps import Aligned, Exact, Grouped, LateAdd, Pairwise, Staged
+from mmaemu.arithmetic.steps import Aligned, Exact, FmaChain, Grouped, LateAdd, Pairwise, Staged
 from mmaemu.cpu import amd_steps, nvidia_steps
 from mmaemu.cpu.jit.function import Function
 from mmaemu.cpu.jit.records import function_of
+from mmaemu.cpu.jit.rounding import fma
 from mmaemu.cpu.jit.values import F32, Value
 from mmaemu.cpu.packing import pack_block
 from mmaemu.cpu.settings import Staging
@@ -129,4 +130,6 @@ def _block_step(strip: Strip, c: Rows) -> Rows:
             return [amd_steps.pairwise(strip, c[0], step)]
         case Staged():
             return [amd_steps.staged(strip, c[0], step)]
+        case FmaChain():
+            return strip.fold(c, lambda _, total, a, b: fma(a, b, total), 0, step.block)
     assert_never(step)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, assert_never
 
-from mmaemu.arithmetic.epilogue import MultiplyAdd, RoundTo, Stage, ZeroWithScales
+from mmaemu.arithmetic.epilogue import AddScaledBias, MultiplyAdd, RoundTo, Stage, ZeroWithScales
 from mmaemu.arithmetic.formats import FP32, Format
 from mmaemu.cpu.jit.codes import code_type, decode, encode
 from mmaemu.cpu.jit.function import Function
@@ -105,6 +105,7 @@ def _apply(stages: tuple[Stage, ...], y: Value, outputs: OutputVector, bias: For
     values |= {"total": outputs.read(visit.total), "result": outputs.read(visit.result_scales)}
     if bias:
         values["bias"] = outputs.read(visit.biases, bias)
+        values["scaled bias"] = values["bias"] * values["result"]
     for stage in stages:
         match stage:
             case MultiplyAdd("1", addend):
@@ -113,6 +114,8 @@ def _apply(stages: tuple[Stage, ...], y: Value, outputs: OutputVector, bias: For
                 y *= values[factor]
             case MultiplyAdd(factor, addend):
                 y = fma(y, values[factor], values[addend])
+            case AddScaledBias():
+                y = fma(values["bias"], values["result"], y)
             case ZeroWithScales():
                 y = values["ab"].equals(0.0).select(values["+0"], y)
             case RoundTo(fmt):

@@ -137,7 +137,7 @@ def _step_for_step(strip: Strip, c: Rows, largest: Rows) -> Rows:
             units,
             lambda row, total, a, b: total + (a * b * scales[row]).intrinsic("trunc"),
             0,
-            step.block // spec.sets,
+            spec.members,
         )
     return [_renormalize(spec, each * unit(top, bits), tame=False) for each, top in zip(units, tops, strict=True)]
 

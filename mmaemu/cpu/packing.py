@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Literal
 
 from mmaemu.arithmetic.formats import Format
-from mmaemu.arithmetic.steps import Grouped, Pairwise
 from mmaemu.cpu.jit.codes import code_type, decode, decode_short, is_negative, magnitude_of, shortfall
 from mmaemu.cpu.jit.function import Variable
 from mmaemu.cpu.jit.values import Value
@@ -26,6 +25,7 @@ def pack_block(
     f, arithmetic = out.function, spec.arithmetic
     packing, fmt = (spec.a, arithmetic.a) if side == "a" else (spec.b, arithmetic.b)
     lanes, plane_bits = packing.value.lanes, spec.exponent.bits
+    sets, dealt = spec.needs.sets, spec.needs.dealt
 
     def read(origin: Value, fmt: Format, position: Value) -> Value:
         return f.load(code_type(fmt, lanes), origin + lane * fmt.size + (k + position) * staging.pitch)
@@ -34,12 +34,12 @@ def pack_block(
         copies = ((1 << packing.exponent.bits) - 1) // ((1 << plane_bits) - 1)
         f.store(value.to(packing.exponent) * copies, address)
 
-    for index in f.unrolled(spec.sets, 1):
+    for index in f.unrolled(sets, 1):
         start = out + index * packing.set_size
         for first in f.range(0, spec.members, plane_bits):
             nonzeros, signs = (Variable(f.constant(spec.exponent.times(lanes), 0)) for _ in range(2))
             for member in f.range(first, (first + plane_bits).min(spec.members)):
-                position = (member // spec.dealt * spec.sets + index) * spec.dealt + member % spec.dealt
+                position = (member // dealt * sets + index) * dealt + member % dealt
                 code, scale = read(staging.codes, fmt, position), None
                 if arithmetic.scale:
                     scale = read(staging.scales, arithmetic.scale, position)
@@ -62,7 +62,7 @@ def pack_block(
 def _value(spec: KernelSpec, side: Literal["a", "b"], code: Value, scale: Value | None) -> Value:
     arithmetic = spec.arithmetic
     fmt = arithmetic.a if side == "a" else arithmetic.b
-    if isinstance(arithmetic.step, Pairwise):
+    if spec.needs.flushes:
         value = decode(code, fmt)
         return (abs(value) < 2.0**fmt.min_exponent).select(value.like(0.0), value)
     value = decode_short(code, fmt).to(spec.lane)
@@ -80,7 +80,7 @@ def _exponent(spec: KernelSpec, fmt: Format, code: Value, scale: Value | None) -
     arithmetic, magnitude = spec.arithmetic, magnitude_of(code, fmt)
     nonzero = magnitude.differs(0)
     offset = spec.span - spec.exponent_range(fmt)[0]
-    if isinstance(arithmetic.step, Grouped):
+    if not spec.needs.own_exponents:
         exponent = code.function.constant(spec.exponent.times(code.type.lanes), offset)
     else:
         exponent = _field(magnitude, fmt).to(spec.exponent) + (offset - fmt.bias)

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple, assert_never
 
 from mmaemu.arithmetic.formats import FP32, Format
 from mmaemu.arithmetic.order import ceil_div
-from mmaemu.arithmetic.steps import Aligned, Arithmetic, Exact, Grouped, LateAdd, Pairwise, Staged
+from mmaemu.arithmetic.steps import Aligned, Arithmetic, Exact, FmaChain, Grouped, LateAdd, Pairwise, Staged, Step
 from mmaemu.cpu.jit.target import Target
 from mmaemu.cpu.jit.values import F32, F64, U8, U16, U32, Type
 
@@ -15,6 +15,36 @@ PANEL_VECTORS = 4  # so that one register holds a panel's exponents
 
 
 Method = Literal["integers", "one_fma", "step_for_step"]  # the fastest first, among those that suit an instruction
+
+
+class Needs(NamedTuple):
+    """What a step asks of the packed operands."""
+
+    lane: Type  # of the method that goes step for step
+    exponents: bool
+    sets: int = 1  # a block's products fall into this many sets, each with a largest exponent of its own
+    dealt: int = 1  # how many neighbours go to one set before the next has its turn
+    flushes: bool = False  # whether subnormal operands count as +0
+    own_exponents: bool = True  # False if only the block scales' exponents count
+
+
+def needs_of(step: Step) -> Needs:
+    match step:
+        case Aligned():
+            return Needs(F64, exponents=True)
+        case LateAdd():
+            return Needs(F64, exponents=True, sets=step.passes, dealt=2)
+        case Grouped():
+            return Needs(F64, exponents=True, own_exponents=False)
+        case Exact():
+            return Needs(F64, exponents=False)
+        case Pairwise():
+            return Needs(F32, exponents=False, flushes=True)
+        case Staged():
+            return Needs(F64, exponents=True, sets=step.lanes)
+        case FmaChain():
+            return Needs(F32, exponents=False)
+    assert_never(step)
 
 
 @dataclass(frozen=True)
@@ -60,9 +90,18 @@ class KernelSpec:
     @property
     def is_exact(self) -> bool:
         """Whether the method can compute this instruction on this target."""
-        if self.method == "integers":
-            return self._fits_integers()
-        return not self.one_fma or (self.target.has_fma and isinstance(self.arithmetic.step, Aligned | LateAdd))
+        match self.method:
+            case "integers":
+                return self._fits_integers()
+            case "one_fma":
+                return self.target.has_fma and isinstance(self.arithmetic.step, Aligned | LateAdd)
+            case "step_for_step":
+                return True
+        assert_never(self.method)
+
+    @cached_property
+    def needs(self) -> Needs:
+        return needs_of(self.arithmetic.step)
 
     @property
     def one_fma(self) -> bool:
@@ -77,7 +116,7 @@ class KernelSpec:
     def lane(self) -> Type:
         if self.one_fma:
             return F32 if self._fits_float32() else F64
-        return F32 if self.method == "integers" or isinstance(self.arithmetic.step, Pairwise) else F64
+        return F32 if self.method == "integers" else self.needs.lane
 
     @property
     def adapts_c(self) -> bool:
@@ -99,19 +138,8 @@ class KernelSpec:
         return U8 if self.lane == F32 else U16
 
     @property
-    def sets(self) -> int:
-        """A block's products fall into this many sets, each with a largest exponent of its own."""
-        step = self.arithmetic.step
-        return step.passes if isinstance(step, LateAdd) else step.lanes if isinstance(step, Staged) else 1
-
-    @property
-    def dealt(self) -> int:
-        """How many neighbours go to one set before the next has its turn."""
-        return 2 if isinstance(self.arithmetic.step, LateAdd) else 1
-
-    @property
     def members(self) -> int:
-        return self.arithmetic.step.block // self.sets
+        return self.arithmetic.step.block // self.needs.sets
 
     @cached_property
     def a(self) -> Packing:
@@ -130,7 +158,7 @@ class KernelSpec:
         """The lowest and highest exponents that a nonzero operand counts as, with its block scale, NaN or not."""
         arithmetic = self.arithmetic
         low = max(arithmetic.min_exponent(fmt), fmt.min_exponent - fmt.fraction_bits)
-        low, high = (0, 0) if isinstance(arithmetic.step, Grouped) else (low, fmt.max_exponent + 1)
+        low, high = (low, fmt.max_exponent + 1) if self.needs.own_exponents else (0, 0)
         if arithmetic.scale:
             return low + arithmetic.scale.min_exponent, high + arithmetic.scale.max_exponent + 1
         return low, high
@@ -171,9 +199,9 @@ class KernelSpec:
         return [self.exponent_range(fmt) for fmt in (self.arithmetic.a, self.arithmetic.b)]
 
     def _packing(self, lanes: int, exponent: Type) -> Packing:
-        exponents = 0 if isinstance(self.arithmetic.step, Exact | Pairwise) else self.members
+        exponents = self.members if self.needs.exponents else 0
         planes = ceil_div(self.members, self.exponent.bits) if self.one_fma else 0
-        return Packing(self.lane.times(lanes), exponent.times(lanes), self.members, exponents, planes, self.sets)
+        return Packing(self.lane.times(lanes), exponent.times(lanes), self.members, exponents, planes, self.needs.sets)
 
     def _fits_float32(self) -> bool:
         """Whether the one-FMA method is exact in float32. In float64 it is for every step that can be described."""

@@ -124,8 +124,8 @@ class Lookahead:
     @classmethod
     def starting_at(cls, strip: Strip) -> "Lookahead":
         f, spec = strip.function, strip.spec
-        first = cls(strip, f.array(spec.b.exponent, strip.rows * spec.sets))
-        for index in f.unrolled(spec.sets, 1):
+        first = cls(strip, f.array(spec.b.exponent, strip.rows * spec.needs.sets))
+        for index in f.unrolled(spec.needs.sets, 1):
             first.set(index).keep(strip.set(index).largest_exponents())
         return first
 

@@ -16,6 +16,7 @@ ON_A100 = Evidence("recorded", "public A100 and A2 recordings")
 ON_ADA = Evidence("recorded", "public Ada recordings")
 ON_H100 = Evidence("recorded", "our H100 recordings; public H100 and H200 recordings")
 ON_B200 = Evidence("recorded", "public B200 recordings")
+FEW_MI300X = Evidence("published", "MMA-Sim (arXiv 2511.10909); 29 results that AMD recorded on an MI300X agree")
 FEW_B200 = Evidence("published", "MMA-Sim (arXiv 2511.10909); a few dozen B200 results agree")
 
 
@@ -71,10 +72,13 @@ _HOPPER = [*_fp16_bf16_tf32(16, 25, ON_H100), *_both_accumulators(FP8, Aligned(3
 _ADA = [*_fp16_bf16_tf32(8, 24, ON_ADA), *_both_accumulators(FP8, Aligned(16, 13, result_bits=13), ON_ADA)]
 _CDNA1 = [Unit(("fp16",), Exact(4), evidence=PUBLISHED), Unit(("bf16",), Exact(2), evidence=PUBLISHED)]
 _CDNA2 = [Unit((name,), Pairwise(4), evidence=PUBLISHED) for name in ("fp16", "bf16")]
-_CDNA3 = [
-    *(Unit((name,), Staged(block), evidence=PUBLISHED) for name, block in (("fp16", 8), ("bf16", 8), ("tf32", 4))),
-    Unit(("e4m3fnuz", "e5m2fnuz"), Staged(16, lanes=2, drop_c_below=25), evidence=PUBLISHED),
-]
+_CDNA3_STEPS = {
+    ("fp16",): Staged(8),
+    ("bf16",): Staged(8),
+    ("tf32",): Staged(4),
+    ("e4m3fnuz", "e5m2fnuz"): Staged(16, lanes=2, drop_c_below=25),
+}
+_CDNA3 = [Unit(inputs, step, evidence=FEW_MI300X, nan_code=0xFFC00000) for inputs, step in _CDNA3_STEPS.items()]
 
 PRESETS = {
     preset.name: preset

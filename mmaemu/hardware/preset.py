@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
+from numbers import Integral
 from typing import Any, Literal
 
 from mmaemu.arithmetic.formats import (
@@ -32,7 +33,8 @@ class Unit:
     """One family of instructions: any two of `inputs`, added by `step` into an accumulator of format `acc`.
 
     `widen_to` names a format that the operands are converted to first. `scales` lists the (format, block) pairs of
-    block scales that the unit takes; a unit without any takes unscaled operands.
+    block scales that the unit takes; a unit without any takes unscaled operands. `nan_code` is the bits of every
+    NaN that it returns, unless those are NVIDIA's: all ones without the sign.
     """
 
     inputs: tuple[str, ...]
@@ -41,6 +43,7 @@ class Unit:
     widen_to: str | None = None
     scales: tuple[tuple[str, int], ...] = ()
     evidence: Evidence = field(default=Evidence(), compare=False, repr=False)
+    nan_code: int | None = None
 
     def __post_init__(self) -> None:
         given: Any = sorted(self.inputs, key=str) if isinstance(self.inputs, set | frozenset) else self.inputs
@@ -54,6 +57,7 @@ class Unit:
             "acc": _name_among(self.acc, ACCUMULATORS, "acc"),
             "widen_to": self.widen_to and _name_among(self.widen_to, INPUT_FORMATS, "widen_to"),
             "scales": tuple((_scale_name(name), _scale_block(block)) for name, block in scales),
+            "nan_code": None if self.nan_code is None else _nan_code(self.nan_code, as_format(self.acc)),
         }
         for name, value in spelled.items():
             object.__setattr__(self, name, value)
@@ -64,7 +68,8 @@ class Unit:
     def __str__(self) -> str:
         widened = f" as {self.widen_to}" if self.widen_to else ""
         scaled = " or".join(f" {name} scales per {block}" for name, block in self.scales)
-        return f"{', '.join(self.inputs)}{widened}{scaled and ' with' + scaled} into {self.acc}: {self.step}"
+        nan = "" if self.nan_code is None else f", NaN as 0x{self.nan_code:X}"
+        return f"{', '.join(self.inputs)}{widened}{scaled and ' with' + scaled} into {self.acc}: {self.step}{nan}"
 
     def _check_step(self) -> None:
         if not isinstance(self.step, Step):
@@ -125,7 +130,7 @@ class Preset:
             takes_scales = (scale.name, scale_block) in unit.scales if scale else not unit.scales
             if a.name in unit.inputs and b.name in unit.inputs and acc.name == unit.acc and takes_scales:
                 widen_to = FORMATS[unit.widen_to] if unit.widen_to else None
-                return Arithmetic(unit.step, a, b, acc, widen_to, scale, scale_block)
+                return Arithmetic(unit.step, a, b, acc, widen_to, scale, scale_block, unit.nan_code)
         return None
 
 
@@ -156,6 +161,13 @@ def _scale_block(block: int) -> int:
     if block not in (16, 32):
         raise ValueError(f"a scale covers 16 or 32 values; got {block!r}")
     return int(block)
+
+
+def _nan_code(code: object, acc: Format) -> int:
+    infinity, sign = (1 << acc.exponent_bits) - 1 << acc.fraction_bits, 1 << acc.bits - 1
+    if not (isinstance(code, Integral) and 0 <= int(code) < 2 * sign and int(code) % sign > infinity):
+        raise ValueError(f"nan_code must be the bits of a NaN in {acc}, such as 0x{sign - 1:X}; got {code!r}")
+    return int(code)
 
 
 def _holds(wide: Format, narrow: Format) -> bool:

@@ -133,7 +133,7 @@ def plan_matmul(
         raise ValueError(f"promote_every must be a multiple of the scale block, {arithmetic.scale_block}; got {run}")
     parts = arguments.positive_int(split_k, "split_k", arguments.MAX_SPLIT)
     order = Order.contiguous(k, SPLIT_TILE_BYTES // a_format.size, parts, run)
-    return Plan(arithmetic, batch, m, n, order, out=acc, preset=hardware)
+    return Plan(arithmetic, batch, m, n, order, out=arithmetic.output_format(acc), preset=hardware)
 
 
 def _scaled_instruction(

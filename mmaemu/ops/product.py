@@ -4,18 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mmaemu.arithmetic.formats import Codes
-from mmaemu.arithmetic.order import ceil_div
-from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.arrays.host import Array, codes_of, to_numpy
 from mmaemu.hardware.preset import Preset
 from mmaemu.ops.arguments import describe
 from mmaemu.ops.matmul import matmul, plan_matmul
 from mmaemu.plans.matmul import Operands, Plan
-
-Places = tuple[NDArray[np.intp], ...]  # indices into the output, one array an axis
 
 
 @dataclass(frozen=True)
@@ -55,16 +50,8 @@ class Product:
     def compute(self, **options: Any) -> Array:
         return matmul(self.a, self.b, self.c, block_scales=self.block_scales, in_format=self.in_format, **options)
 
-    def along_k(self, start: int, stop: int, arithmetic: Arithmetic) -> "Product":
-        """The chain from +0 over this stretch, which must begin a block of scales."""
-        scales = self.block_scales
-        if scales:
-            blocks = slice(start // arithmetic.scale_block, ceil_div(stop, arithmetic.scale_block))
-            scales = scales[0][..., blocks], scales[1][..., blocks, :]
-        return Product(self.a[..., start:stop], self.b[..., start:stop, :], None, scales, self.in_format)
-
     def window(self, shape: tuple[int, ...], index: tuple[Any, ...]) -> "Product":
-        """The product that gives `output[index]`, for one slice an axis; or, for Places, a stack of [1, 1] outputs."""
+        """The product that gives `output[index]`, for one slice an axis; arrays of indices give [1, 1] outputs."""
         *batch, rows, columns = index
 
         def cut(array: Array, lines: Any) -> Array:

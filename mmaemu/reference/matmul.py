@@ -1,6 +1,6 @@
-"""The `reference` backend: the NumPy block steps, walked along K over small tiles of the output."""
+"""The `reference` backend: the NumPy block steps, walked along K over small patches of the output."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from math import prod
@@ -18,33 +18,55 @@ from mmaemu.runtime.floatmode import ieee_defaults
 
 Indices = NDArray[np.intp]
 
-TILE_PRODUCTS = 1 << 18  # one block of a tile: small enough for the caches, large enough to hide NumPy's overhead
-SLAB_VALUES = 1 << 18  # operand values decoded at a time
+PATCH_PRODUCTS = 1 << 18  # one block of a patch: small enough for the caches, large enough to hide NumPy's overhead
+DECODED_VALUES = 1 << 18  # operand values decoded at a time
 
 
 def run(plan: Plan, operands: Operands[Codes]) -> Codes:
     out = np.empty(plan.shape, plan.out.code_dtype)
-    if plan.keeps_c and operands.c is not None:
-        out[...] = operands.c
+    if plan.keeps_c or not out.size:
+        out[...] = 0 if operands.c is None else operands.c
         return out
     matrices = out.reshape(prod(plan.batch), plan.m, plan.n)
     with ieee_defaults(), np.errstate(all="ignore"):
-        for members, rows, columns in _tiles(plan):
-            tile = Tile(plan, operands, *(np.arange(span.start, span.stop) for span in (members, rows, columns)))
-            matrices[members, rows, columns] = tile.result()
+        for spans in _patches(plan):
+            members, rows, columns = (np.arange(span.start, span.stop) for span in spans)
+            matrices[spans] = Patch(plan, operands, members, rows, columns).result()
     return out
 
 
-def _tiles(plan: Plan) -> Iterator[tuple[slice, ...]]:
-    outputs = TILE_PRODUCTS // plan.arithmetic.step.block
-    columns = max(min(plan.n, max(128, outputs // max(plan.m, 1))), 1)
+def _patches(plan: Plan) -> Iterator[tuple[slice, ...]]:
+    outputs = PATCH_PRODUCTS // plan.arithmetic.step.block
+    columns = min(plan.n, max(128, outputs // plan.m))
     rows = max(min(plan.m, outputs // columns), 1)
     sizes = zip((prod(plan.batch), plan.m, plan.n), (outputs // (rows * columns), rows, columns), strict=True)
     return product(*([slice(at, min(at + step, size)) for at in range(0, size, step)] for size, step in sizes))
 
 
+class Watcher:
+    """Is told of everything that a Patch computes. The sums form a stack, and each event concerns its top."""
+
+    def starts(self, value: Values) -> None:
+        """A part or a run puts its sum on the stack."""
+
+    def adds_block(self, part: int, start: int, stop: int, products: Terms, before: Values) -> None:
+        """`start` and `stop` count within the part."""
+
+    def applies(self, stage: Stage, before: Values, read: Callable[[str], Values], after: Values) -> None:
+        """One stage of the epilogue. `read` is as in `apply_stage`."""
+
+    def promotes(self) -> None:
+        """A run has been through its stages, and takes the place of the total below it."""
+
+    def adds_parts(self, lower: Values, upper: Values, after: Values) -> None:
+        """The top two sums become one."""
+
+    def ends(self, value: Values) -> None:
+        """Only the rounding to the output's format is left."""
+
+
 @dataclass(frozen=True)
-class Tile:
+class Patch:
     """Some rows and columns of some members of the flattened batch. Its arrays are [member, row, column]."""
 
     plan: Plan
@@ -52,21 +74,23 @@ class Tile:
     members: Indices
     rows: Indices
     columns: Indices
+    watcher: Watcher = Watcher()  # noqa: RUF009  (it has no state)
 
     def result(self) -> Codes:
-        sums: list[Values] = []
-        for part, additions in self.plan.order.turns():
-            sums.append(self._part(part))
-            for _ in range(additions):
-                sums[-2:] = [add(sums[-2], sums[-1])]
-        return output_codes(self._apply(self.plan.epilogue.ending, sums[0]), self.plan.out)
+        return self.finish(self.plan.order.add_parts(self._part, self._add_parts))
+
+    def finish(self, total: Values) -> Codes:
+        """The output for this sum of the parts, which may have more axes in front."""
+        value = self._apply(self.plan.epilogue.ending, total)
+        self.watcher.ends(value)
+        return output_codes(value, self.plan.out)
 
     def products(self, part: int, start: int, stop: int) -> Iterator[Terms]:
         """The blocks of one chain, each [k, member, row, column]. The last is padded with +0."""
         block = self.plan.arithmetic.step.block
-        slab = max(SLAB_VALUES // (len(self.members) * (len(self.rows) + len(self.columns)) * block), 1) * block
-        for at in range(start, stop, slab):
-            a, b = self._terms(self.plan.order.positions(part, at, min(at + slab, stop)))
+        piece = max(DECODED_VALUES // (len(self.members) * (len(self.rows) + len(self.columns)) * block), 1) * block
+        for at in range(start, stop, piece):
+            a, b = self._terms(self.plan.order.positions(part, at, min(at + piece, stop)))
             for k in range(0, len(a.value), block):
                 yield a[k : k + block, :, :, None] * b[k : k + block, :, None, :]
 
@@ -75,14 +99,26 @@ class Tile:
         zeros = np.zeros((len(self.members), len(self.rows), len(self.columns)))
         c = self._per_output(self.operands.c if part == 0 else None, self.plan.arithmetic.acc)
         total = zeros if c is None else c
+        self.watcher.starts(total)
         for start, stop in order.chains(part):
-            chain = zeros if order.run else total
-            for products in self.products(part, start, stop):
-                chain = block_step(products, chain, self.plan.arithmetic)
             if order.run:
+                self.watcher.starts(zeros)
                 run = int(order.positions(part, start, start + 1)[0]) // order.run
-                chain = self._apply(self.plan.epilogue.promotion, chain, run, total)
-            total = chain
+                total = self._apply(self.plan.epilogue.promotion, self._chain(part, start, stop, zeros), run, total)
+                self.watcher.promotes()
+            else:
+                total = self._chain(part, start, stop, total)
+        return total
+
+    def _chain(self, part: int, start: int, stop: int, chain: Values) -> Values:
+        arithmetic, block = self.plan.arithmetic, self.plan.arithmetic.step.block
+        for at, products in zip(range(start, stop, block), self.products(part, start, stop), strict=True):
+            self.watcher.adds_block(part, at, min(at + block, stop), products, chain)
+            chain = block_step(products, chain, arithmetic)
+        return chain
+
+    def _add_parts(self, lower: Values, upper: Values) -> Values:
+        self.watcher.adds_parts(lower, upper, total := add(lower, upper))
         return total
 
     def _terms(self, positions: Indices) -> tuple[Terms, Terms]:
@@ -124,14 +160,14 @@ class Tile:
             return fmt.decode(self._gather(array, rows, columns))
 
         for stage in stages:
-            y = apply_stage(stage, y, read)
+            self.watcher.applies(stage, y, read, y := apply_stage(stage, y, read))
         return y
 
     def _per_output(self, array: Codes | None, fmt: Format | None) -> Values | None:
         return None if array is None or fmt is None else fmt.decode(self._gather(array, self.rows, self.columns))
 
     def _gather(self, array: Codes, rows: Indices, columns: Indices) -> Codes:
-        """`array` at this tile's members and the given rows and columns, reading axes of length 1 as broadcast."""
+        """`array` at this patch's members and the given rows and columns, reading axes of length 1 as broadcast."""
         batch = self.plan.batch or (1,)
         members = [index[:, None, None] for index in np.unravel_index(self.members, batch)]
         indices: list[Any] = [*members, rows[:, None], columns]

@@ -56,7 +56,7 @@ class Comparison:
 
     def run(self, product: Product) -> Outcome:
         model = Product(*triton_fp16(product.a, product.b), product.c) if self.widened else product
-        want, out = model.compute(**self.options), self.box.out
+        want, out = model.compute(**self.options), self.arithmetic.output_format(self.box.out)
         got = self.box(product)
         with ieee_defaults(), np.errstate(all="ignore"):
             want = output_codes(want.astype(np.float64), out).view(out.dtype)

@@ -55,7 +55,7 @@ def test_block_steps(backend, name):
     each, factors, c, result = CORNERS[name]
     pairs, acc = exactly(factors, each.arithmetic.a), each.arithmetic.acc
     got = each.multiply(pairs[None, :, 0], pairs[:, 1:], exactly(c, acc), backend=backend)
-    assert_bitwise_equal(got, exactly(result, acc))
+    assert_bitwise_equal(got, exactly(result, each.arithmetic.output_format(acc)))
 
 
 def test_without_products_c_keeps_even_its_payloads(backend):

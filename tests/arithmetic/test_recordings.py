@@ -12,6 +12,7 @@ from tests.support.instructions import instruction
 
 SHIPPED = DATA / "instructions"
 B200_LINES = SHARED / "public" / "b200_tcgen05.jsonl"
+MI300X_LINES = SHARED / "public" / "mi300x_mfma.jsonl"
 
 on_every_backend = pytest.mark.parametrize("backend", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -75,6 +76,23 @@ def test_b200_dot_products(backend, path):
             if (fmt := getattr(each.arithmetic, role))
         )
         got = each.multiply(a, b, c, tuple(scales) or None, backend=backend)
+        assert_bitwise_equal(got, d, names=(backend, "the hardware"), note=f"line {number} of {path.name}")
+
+
+@pytest.mark.parametrize("path", [MI300X_LINES] if MI300X_LINES.exists() else absent(MI300X_LINES), ids=["mfma"])
+@on_every_backend
+def test_mi300x_dot_products(backend, path):
+    """Every value is given as the bits of a float32, and the instruction's name ends in the formats of a and b."""
+    formats = {"f16": "fp16", "bf16": "bf16", "xf32": "tf32", "fp8": "e4m3fnuz", "bf8": "e5m2fnuz"}
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    assert any(line["d"] == "ffc00000" for line in lines)
+    for number, line in enumerate(lines, start=1):
+        each = instruction("cdna3", *(formats[name] for name in line["form"].split("_")[2:]))
+        a, b, (c, d) = (
+            np.array([int(word, 16) for word in words], np.uint32).view(np.float32)
+            for words in (line["a"], line["b"], (line["c"], line["d"]))
+        )
+        got = each.multiply(a.astype(each.arithmetic.a.dtype), b.astype(each.arithmetic.b.dtype), c, backend=backend)
         assert_bitwise_equal(got, d, names=(backend, "the hardware"), note=f"line {number} of {path.name}")
 
 

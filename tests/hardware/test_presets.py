@@ -225,3 +225,31 @@ def test_a_preset_prints_one_unit_a_line():
         "  e4m3, e5m2 as fp16 into fp32: Exact(block=4)",
         f"  e2m1 with e8m0 scales per 32 into fp32: {STEP}",
     ]
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("options", [{}, {"promote_every": 32}, {"split_k": 2}], ids=str)
+@pytest.mark.parametrize(
+    ("preset", "acc", "nan"),
+    [
+        ("cdna3", np.float32, 0xFFC00000),
+        ("hopper", np.float32, 0x7FFFFFFF),
+        (
+            mmaemu.Preset("mine", mmaemu.Unit("fp16", mmaemu.Aligned(8, 24), "fp16", nan_code=0xFE00)),
+            np.float16,
+            0xFE00,
+        ),
+    ],
+    ids=["cdna3", "hopper", "custom"],
+)
+def test_a_unit_returns_its_own_nan(preset, acc, nan, options, backend):
+    a, b = np.full((2, 200), np.inf, np.float16), np.zeros((200, 3), np.float16)
+    result = mmaemu.matmul(a, b, preset=preset, acc_dtype=acc, backend=backend, **options)
+    assert (result.view(f"u{result.itemsize}") == nan).all()
+    assert mmaemu.trace(a, b, 0, 0, preset=preset, acc_dtype=acc, **options).bits == nan
+
+
+@pytest.mark.parametrize("code", [0x7F800000, 0xFF800000, 0x7FFF, -1, 1 << 32 | 0x7FC00000, "nan"])
+def test_a_nan_code_must_be_a_nan(code):
+    with pytest.raises(ValueError, match="bits of a NaN in fp32"):
+        mmaemu.Unit("fp16", mmaemu.Exact(4), nan_code=code)

@@ -3,12 +3,14 @@
 import subprocess
 import sys
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import mmaemu
 from mmaemu import generators, reference
+from mmaemu.arithmetic.formats import BF16, E8M0, FORMATS
 from mmaemu.runtime import floatmode
 from mmaemu.testing import assert_bitwise_equal
 from tests.support.float_modes import flush_to_zero, rounding_upward
@@ -35,7 +37,7 @@ def one_unit(fmt, step):
     ids=str,
 )
 def test_scratch_memory_stays_small_at_any_size(monkeypatch, each, batch, m, k, n):
-    """Sizes far beyond what could finish, stopped after a few blocks: every later tile is like the first."""
+    """Sizes far beyond what could finish, stopped after a few blocks: every later patch is like the first."""
 
     class EnoughError(Exception):
         pass
@@ -78,6 +80,28 @@ def test_the_callers_float_mode_is_neither_felt_nor_changed(mode):
         assert not floatmode.is_default()
     for pair in zip(got, want, strict=True):
         assert_bitwise_equal(*pair)
+
+
+@pytest.mark.parametrize("mode", [flush_to_zero, rounding_upward])
+def test_tables_do_not_remember_the_mode_that_they_were_made_in(mode):
+    every_byte = np.arange(256, dtype=np.uint8)
+    for fmt in (fmt for fmt in FORMATS.values() if fmt.size == 1):
+        unused = replace(fmt)
+        with mode():
+            unused.decode(every_byte)
+        assert_bitwise_equal(unused.decode(every_byte), fmt.decode(every_byte))
+    assert E8M0.decode(every_byte)[0] == 2.0**-127
+
+
+@pytest.mark.parametrize("mode", [flush_to_zero, rounding_upward])
+def test_trace_and_identify_do_not_feel_the_mode(mode):
+    a, b = np.array([[2.0**-70, 2.0**-75]], BF16.dtype), np.array([[2.0**-70], [2.0**-70]], BF16.dtype)
+    large = np.array([[2.0**50]], BF16.dtype)
+    scaled = np.float32([[2.0**100]]) * np.float32(1e-39)
+    with mode():
+        trace = mmaemu.trace(a, b, 0, 0)
+        bits, matches = trace.bits, mmaemu.identify(large, large, scaled, scale=1e-39, presets="hopper")
+    assert (bits, trace.value, len(matches)) == (0x210, 2.0**-140 + 2.0**-145, 1)
 
 
 @pytest.mark.filterwarnings("error")

@@ -12,17 +12,19 @@ import mmaemu
 from mmaemu import generators, reference
 from mmaemu.arithmetic.formats import BF16, E4M3, E5M2, FP16, FP32
 from mmaemu.arithmetic.order import Order, ceil_div
+from mmaemu.cpu import backend as cpu
 from mmaemu.library.scaling import Scaling, epilogue_of
 from mmaemu.plans.matmul import Operands, Plan
 from mmaemu.testing import assert_bitwise_equal
 from tests.support import oracle
 from tests.support.cpu_cases import codes
 from tests.support.instructions import COVERING_INSTRUCTIONS, Instruction, instruction, instructions_of
-from tests.support.random_units import SEED, UNITS
+from tests.support.random_units import HOST_UNITS, SEED
 
 
-def outputs(shape, fmt, value_at):
-    wanted = [oracle.encode(value_at(i, j), fmt.name) for i, j in np.ndindex(shape)]
+def outputs(shape, fmt, value_at, nan_code=None):
+    wanted = [value_at(i, j) for i, j in np.ndindex(shape)]
+    wanted = [nan_code if nan_code and math.isnan(value) else oracle.encode(value, fmt.name) for value in wanted]
     return np.array(wanted, fmt.code_dtype).reshape(shape).view(fmt.dtype)
 
 
@@ -38,7 +40,7 @@ def oracle_matmul(each: Instruction, a, b, c=None, block_scales=None, promote_ev
         sums = [oracle.part_sum(arithmetic, products, *part, promote_every) for part in zip(parts, starts, strict=True)]
         return oracle.ieee_sum([oracle.add_parts(sums)], acc.name)
 
-    return outputs((len(a), b.shape[1]), acc, value_at)
+    return outputs((len(a), b.shape[1]), acc, value_at, arithmetic.nan_code)
 
 
 def sample(each, generator, k, seed):
@@ -77,11 +79,11 @@ def test_rare_outputs_of_small_blocks(each, generator):
 GENERATOR = st.sampled_from(generators.NAMES)
 
 
-@pytest.mark.parametrize("kind", UNITS)
+@pytest.mark.parametrize("kind", HOST_UNITS)
 @settings(max_examples=60)
 @given(data=st.data(), generator=GENERATOR, k=st.integers(1, 80), seed=SEED)
 def test_custom_presets(kind, data, generator, k, seed):
-    preset = mmaemu.Preset("custom", [data.draw(UNITS[kind])])
+    preset = mmaemu.Preset("custom", [data.draw(HOST_UNITS[kind])])
     each = data.draw(st.sampled_from(instructions_of(preset)))
     assert_agrees(each, sample(each, generator, k, seed))
 
@@ -118,7 +120,7 @@ def side_values(rng, shape, fmt, wild):
     return codes(mmaemu.quantize(np.where(wild & (rng.random(shape) < 0.3), odd, values), fmt))
 
 
-def check_plan(generator, order, scaling, bias, out, with_scale_result, wild, seed):
+def check_plan(generator, order, scaling, bias, out, with_scale_result, wild, seed, backend=reference):
     each, (m, n), rng = instruction("hopper", "fp16"), (3, 4), np.random.default_rng(seed)
     a, b, _ = map(codes, generators.make(generator, m, order.k, n, "fp16", seed=seed))
     operands = Operands(a, b)
@@ -143,7 +145,7 @@ def check_plan(generator, order, scaling, bias, out, with_scale_result, wild, se
         products = oracle.products_of(each.arithmetic, a[i], b[:, j])
         promote = scaled if scaling and scaling.per_run else None
         sums = [oracle.part_sum(each.arithmetic, products, part, 0.0, order.run, promote) for part in parts]
-        y = oracle.add_parts(sums, order.pairwise)
+        y = oracle.add_parts(sums, order.pairwise, order.groups)
         unadded = [oracle.decode(operands.bias[j], bias.name)] if bias else []
         if scaling and scaling.addend == "reduce":
             y = oracle.add(0.0, y)
@@ -157,7 +159,7 @@ def check_plan(generator, order, scaling, bias, out, with_scale_result, wild, se
             y = oracle.ieee_sum([y * oracle.decode(operands.scale_result, "fp32")])
         return oracle.saturated(y, out.name) if out.size == 1 else oracle.ieee_sum([y], out.name)
 
-    got = reference.run(
+    got = backend.run(
         Plan(each.arithmetic, (), m, n, order, out, epilogue_of(scaling, bool(bias), with_scale_result), bias), operands
     )
     assert_bitwise_equal(got.view(out.dtype), outputs((m, n), out, value_at), names=("the reference", "the oracle"))
@@ -207,11 +209,22 @@ def test_dealt_parts(parts, pairwise):
     check_plan("gauss40", Order.dealt(61, 4, parts, None, pairwise), None, None, FP32, False, wild=False, seed=2)
 
 
-def test_tiles_and_slabs_do_not_show_in_the_result(monkeypatch):
+@pytest.mark.parametrize("backend", [reference, cpu], ids=["reference", "cpu"])
+@pytest.mark.parametrize(
+    ("parts", "groups", "depth"),
+    [(16, (2, 2, 2, 2), 5), (12, (3, 2), 4), (12, (4,), 3), (11, (2, 3), 4), (6, (1, 6), 2)],
+)
+def test_parts_added_in_groups(parts, groups, depth, backend):
+    order = replace(Order.dealt(130, 4, parts), groups=groups)
+    assert order.stack_depth() == depth
+    check_plan("gauss40", order, None, None, FP32, False, wild=False, seed=2, backend=backend)
+
+
+def test_patches_and_pieces_of_k_do_not_show_in_the_result(monkeypatch):
     each = instruction("blackwell", "e4m3", scale="e8m0", scale_block=32)
     a, b, c, scales = generators.for_arithmetic("any_byte", each.arithmetic, 9, 300, 140)
     call = np.stack([a, a[::-1], a]), b, c, scales
     whole = each.multiply(*call, split_k=2)
-    monkeypatch.setattr(reference.matmul, "TILE_PRODUCTS", 32 * 300)
-    monkeypatch.setattr(reference.matmul, "SLAB_VALUES", 1)
+    monkeypatch.setattr(reference.matmul, "PATCH_PRODUCTS", 32 * 300)
+    monkeypatch.setattr(reference.matmul, "DECODED_VALUES", 1)
     assert_bitwise_equal(each.multiply(*call, split_k=2), whole)

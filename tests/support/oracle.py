@@ -179,6 +179,10 @@ def staged(products, c, step, acc):
     return rounded(total and to_grid(total, exponent(total, -126) - step.sum_bits + 1, math.floor), acc)
 
 
+def fma_chain(products, c, step, acc):
+    return reduce(lambda total, product: ieee_sum([product.value, total]), products, c)
+
+
 STEPS = {
     "Aligned": aligned,
     "LateAdd": late_add,
@@ -186,6 +190,7 @@ STEPS = {
     "Exact": exact,
     "Pairwise": pairwise,
     "Staged": staged,
+    "FmaChain": fma_chain,
 }
 
 
@@ -236,7 +241,9 @@ def part_sum(arithmetic, products, part, c, run, promote=None):
     return c
 
 
-def add_parts(sums, in_pairs=False):
+def add_parts(sums, in_pairs=False, groups=()):
+    for size in groups:
+        sums = [reduce(add, group) for group in pieces(sums, size)]
     if in_pairs:
         half = (len(sums) + 1) // 2
         pairs = zip_longest(sums[:-1][:half], sums[half:-1], fillvalue=-0.0)

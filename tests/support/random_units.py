@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 import mmaemu
 from mmaemu.arithmetic.formats import INPUT_FORMATS
+from mmaemu.arithmetic.steps import FmaChain
 
 
 def aligned_steps(blocks, max_bits=40):
@@ -40,4 +41,5 @@ UNITS = {
     "pairwise": st.builds(mmaemu.Unit, INPUTS, st.builds(mmaemu.Pairwise, st.sampled_from([1, 2, 4, 8, 32]))),
     "staged": st.builds(mmaemu.Unit, INPUTS, staged_steps()),
 }
+HOST_UNITS = UNITS | {"fma_chain": st.builds(mmaemu.Unit, INPUTS, st.builds(FmaChain, st.sampled_from([1, 3, 16])))}
 SEED = st.integers(0, 1 << 16)

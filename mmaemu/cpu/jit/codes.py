@@ -44,7 +44,7 @@ def encode(x: Value, fmt: Format) -> Value:
     """Round float32 to nearest-even, in the default mode. One-byte formats saturate first."""
     magnitude = abs(x).bits
     is_nan = magnitude > _float32_bits(math.inf)
-    if fmt == FP32:
+    if fmt.fraction_bits == FP32.fraction_bits:
         return is_nan.select(magnitude.like(fmt.nan_code or 0), x.bits)
     # Whatever reaches the next binade has the code of Inf.
     magnitude = magnitude.min(_float32_bits(fmt.largest) if fmt.size == 1 else fmt.max_exponent + 128 << 23)

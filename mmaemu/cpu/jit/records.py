@@ -19,12 +19,14 @@ Record = TypeVar("Record")
 
 def function_of(target: Target, kind: type[Record]) -> tuple[Function, Record]:
     """A new Function whose parameters are the words of one record, and that record. `Function.call` passes one."""
-    f = Function(target, _words_in(kind))
+    f = Function(target, _words_in(cast(Any, kind)))
     return f, _assembled(kind, iter(f.parameters))
 
 
 class Table:
     """Records and integers in a row, for a kernel to read. A Table among them stands for its address."""
+
+    address: int
 
     def __init__(self, records: Iterable[Any]) -> None:
         self._entries = list(flattened(records))  # keeps the tables among them alive
@@ -40,7 +42,8 @@ class Stored(Generic[Record]):
     """
 
     def __init__(self, address: Value, kind: type[Record]) -> None:
-        self._address, self._kind = address, kind
+        self._address = address
+        self._kind: Any = kind
 
     def __getitem__(self, index: Operand) -> Record:
         f = self._address.function
