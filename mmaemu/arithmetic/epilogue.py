@@ -78,10 +78,18 @@ class Epilogue:
 
 
 def reads_scales(stages: tuple[Stage, ...]) -> bool:
-    return any(
-        isinstance(stage, ZeroWithScales) or (isinstance(stage, MultiplyAdd) and stage.factor in ("a", "b", "ab"))
-        for stage in stages
-    )
+    return any(map(_reads_scales, stages))
+
+
+def _reads_scales(stage: Stage) -> bool:
+    match stage:
+        case MultiplyAdd(factor):
+            return factor in ("a", "b", "ab")
+        case ZeroWithScales():
+            return True
+        case AddScaledBias() | RoundTo():
+            return False
+    assert_never(stage)
 
 
 def stage_input(name: str, read: Callable[[str], Values]) -> Values:
