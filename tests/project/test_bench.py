@@ -1,10 +1,12 @@
 """The benchmark's logic, on a pretend GPU and a pretend peer. No test here depends on how long anything takes."""
 
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -12,8 +14,8 @@ import pytest
 from benchmark import ROOT, cli, page, results, runner, sweep, timing
 from benchmark.calls import make_repeat
 from benchmark.operands import make_operands
-from benchmark.problems import Problem, Run
-from benchmark.rows import Target, with_baselines
+from benchmark.problems import Problem, Run, Target
+from benchmark.results import score_of
 from benchmark.samples import reference_sample
 from tests.conftest import why_no_gpu
 from tests.support import DATA
@@ -38,9 +40,9 @@ def brief_windows(monkeypatch):
 
 
 @pytest.fixture
-def faults(monkeypatch):
-    monkeypatch.setattr(runner, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    return pretend_gpu(monkeypatch)
+def faults(monkeypatch, request):
+    monkeypatch.setattr(runner, "new_processes", lambda *_: ThreadPoolExecutor(1))
+    return pretend_gpu(monkeypatch, getattr(request, "param", "numpy"))
 
 
 @pytest.fixture
@@ -69,6 +71,7 @@ def test_kernels_are_timed_on_their_own_presets(faults, bench, capsys):
     assert "MAC/clk/SM" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("faults", ["numpy", *["torch"] * bool(find_spec("torch"))], indirect=True)
 @pytest.mark.parametrize(("sampled", "checker"), [(True, "reference"), (False, "plain kernel")])
 def test_one_wrong_bit_is_never_timed(faults, bench, sampled, checker):
     rows_sampled = reference_sample(Problem(150, 16, 150)).where[0].ravel()
@@ -98,11 +101,9 @@ def small(run):
 
 
 def test_every_row_of_the_sweep_runs(faults):
-    runs = [small(row.run) for row in with_baselines(sweep.sweep_rows(["all"]))]
+    runs = [small(row.run) for row in sweep.with_baselines(sweep.sweep_rows(["all"]))]
     runs = [run for run in runs if run.measure != "first call"]
-    measured = {}
-    for heat in runner.Runner(cli.Gpu()).measure(runs):
-        measured |= heat
+    *_, measured = runner.Runner(cli.Gpu(), None, True, None).measure(runs)
     assert measured.keys() == set(runs)
     for run, figures in measured.items():
         may_skip = run.is_peer or run.kernel == "cublas" or run.problem.interface == "emulate"
@@ -111,7 +112,7 @@ def test_every_row_of_the_sweep_runs(faults):
 
 
 def test_a_first_call_is_made_in_a_new_process(bench):
-    status, record = bench("--sweep cpu-interfaces --only ^auto")
+    status, record = bench("--sweep cpu-interfaces --only ^auto.*x16.NumPy")
     assert status == 0
     assert [(row["measure"], row["same_bits"]) for row in record["rows"]] == [("host time", True), ("first call", True)]
 
@@ -130,7 +131,12 @@ def test_the_peer_runs_in_its_own_process_beside_numpy(bench, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"c": True, "batch": 5}, {"row_major_b": True, "data": "finite_codes"}, *sweep.INTERFACES[:3]],
+    [
+        {"c": True, "batch": 5},
+        {"row_major_b": True, "data": "finite_codes"},
+        *sweep.INTERFACES[:3],
+        {"interface": "mm", "formats": ("tf32", "tf32")},
+    ],
     ids=str,
 )
 def test_a_sample_is_part_of_the_whole_result(options):
@@ -148,9 +154,9 @@ def test_every_contestant_leads_a_round():
 def test_targets_score_one_when_just_met():
     slow, fast = Run(Problem(1, 1, 1), "plain"), Run(Problem(1, 1, 1), "fma")
     measured = {slow: {"rate": 1.0}, fast: {"rate": 4.0}}
-    assert Target("rate", 0.5, (slow, fast)).score({"rate": 2.0}, measured)["score"] == 1
-    assert Target("seconds", 1.0).score({"seconds": 4.0}, measured)["score"] == 0.25
-    assert Target("rate", 2, (slow,)).score({"rate": 2.0}, {slow: {"status": "failed"}}) is None
+    assert score_of(Target("rate", 0.5, (slow, fast)), {"rate": 2.0}, measured)["score"] == 1
+    assert score_of(Target("seconds", 1.0), {"seconds": 4.0}, measured)["score"] == 0.25
+    assert score_of(Target("rate", 2, (slow,)), {"rate": 2.0}, {slow: {"status": "failed"}}) is None
 
 
 @pytest.mark.parametrize("arguments", ["--kernels h9", "--shape 3x4", "--shape 0x4x4", "--sweep x", "--peer nowhere"])
@@ -179,21 +185,46 @@ def test_version_1_is_shown_and_other_versions_are_refused(tmp_path, capsys):
 def test_publishing_merges_rows_and_keeps_text_as_text(faults, bench, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
     monkeypatch.setattr(cli, "DOCS", tmp_path)
+    (tmp_path / "performance.md").write_text(f"before\n{page.START}stale\n{page.END}after\n")
     monkeypatch.setattr(sweep, "SEVEN_B", Problem(4, 32, 8))
-    bench("--sweep kernels --only ^[hv]4 --commit first --publish")
-    bench("--sweep kernels --only ^h --commit <b>|second --publish")
+    for arguments in "--only ^[hv]4 --commit first", "--only ^h --commit <b>|second":
+        assert bench(f"--sweep kernels {arguments} --publish")[0] == 0
     rows = results.read(tmp_path / "results" / "pretend-gpu.json")["rows"]
     assert {row["kernel"]: row["commit"][-5:] for row in rows} == {"v4": "first"} | dict.fromkeys(
         ("h4", "ht", "h1"), "econd"
     )
-    assert "first (v4)" in (tmp_path / "performance.md").read_text()
-    assert r"\<b>\|second" in (tmp_path / "performance.md").read_text()
+    text = (tmp_path / "performance.md").read_text()
+    assert r"\<b>\|second and first" in text
+    assert [word in text for word in ("before", "stale", "after")] == [True, False, True]
 
 
-def test_the_page_matches_the_results(monkeypatch):
-    monkeypatch.undo()
-    docs = ROOT / "docs"
-    assert (docs / "performance.md").read_text() == page.page_text(docs), "run python tools/bench_kernels.py --page"
+def test_the_page_matches_the_results():
+    text = (cli.DOCS / "performance.md").read_text()
+    assert text == page.page_text(cli.DOCS), "run python tools/bench_kernels.py --page"
+
+
+def test_the_chart_shows_each_gain_over_the_peer(tmp_path):
+    pytest.importorskip("matplotlib")
+    (tmp_path / "performance.md").write_text(page.START + page.END)
+    record = results.read(VERSION_1)
+    record["rows"][0] |= {"group": "kernels", "targets": [{"text": "7.25 x peer (>= 2)", "score": 3.6}]}
+    page.publish(tmp_path, [record])
+    assert ">7.25x<" in (tmp_path / "results" / "chart.svg").read_text()
+
+
+def test_one_command_prints_every_published_row(capsys):
+    assert cli.main(["--show"]) == 0
+    rows = [row for path in cli.DOCS.glob("results/*.json") for row in results.read(path)["rows"]]
+    assert len(re.findall(r" \d+x\d+x\d+", capsys.readouterr().out)) == len(rows)
+
+
+@pytest.mark.parametrize("damage", [{"rows": [{}]}, {"machine": {}}, {"rows": None}], ids=str)
+def test_a_damaged_results_file_is_refused_before_anything_is_published(damage, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(cli, "DOCS", tmp_path)
+    (tmp_path / "bad.json").write_text(json.dumps(results.read(VERSION_1) | damage))
+    assert cli.main(["--add", str(VERSION_1), str(tmp_path / "bad.json")]) == 2
+    assert "bad.json" in capsys.readouterr().err
+    assert not (tmp_path / "results").exists()
 
 
 @pytest.mark.gpu

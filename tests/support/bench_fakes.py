@@ -6,23 +6,20 @@ from types import SimpleNamespace
 
 import mmaemu.cuda
 from benchmark import gpu, runner
-from benchmark.libraries import library_for
+from benchmark.calls import example_array
 from mmaemu import reference
 
 
 class Driver:
-    def __init__(self):
-        self.recorded = []
-
     def __getattr__(self, name):
         return lambda *arguments: (0, 0)
 
-    def cuEventRecord(self, event, stream):
-        self.recorded.append(time.perf_counter())
-        return (0,)
+    def cuEventCreate(self, flags):
+        return 0, SimpleNamespace()
 
-    def cuEventElapsedTime(self, start, end):
-        return 0, 1e3 * (self.recorded[-1] - self.recorded[-2])
+    def cuEventRecord(self, event, stream):
+        event.time = time.perf_counter()
+        return (0,)
 
     def cuMemGetInfo(self):
         return 0, 1 << 30, 1 << 31
@@ -52,9 +49,10 @@ def pretend_gpu(monkeypatch, arrays="numpy"):
         return result
 
     monkeypatch.setattr(gpu, "bindings", Driver)
+    monkeypatch.setattr(gpu, "elapsed_ms", lambda start, end: 1e3 * (end.time - start.time))
     monkeypatch.setattr(gpu, "device_info", lambda: DEVICE)
     monkeypatch.setitem(sys.modules, "pynvml", NVML)
     monkeypatch.setattr(mmaemu.cuda, "run_from_host", run_from_host)
     monkeypatch.setattr(mmaemu.cuda, "families", lambda arithmetic: ("plain", "fma", "tensor"))
-    monkeypatch.setattr(runner, "library_for", lambda held, _: library_for(arrays if held == "device" else held))
+    monkeypatch.setattr(runner, "example_array", lambda held, _: example_array(arrays if held == "device" else held))
     return faults

@@ -1,6 +1,6 @@
 """The benchmark behind tools/bench_kernels.py.
 
-rows (what to measure, and targets) -> runner (check bits, then measure) -> results (JSON) -> report, page
+problems, sweep (what to measure) -> runner (check bits, then measure) -> results (JSON, and as text) -> page
 """
 
 from pathlib import Path

@@ -1,41 +1,62 @@
 """The call that a user would write for a problem, on one of our backends or a rival in this process."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from contextlib import nullcontext
+from functools import cache, partial
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-import mmaemu
-from benchmark.libraries import UnavailableError
+import mmaemu.cuda
+from benchmark.operands import Array
 from benchmark.problems import Problem
-from mmaemu.arithmetic.formats import FORMATS, dtype_name
+from mmaemu.arithmetic.formats import BY_DTYPE
 from mmaemu.arrays import kind_of
+from mmaemu.arrays.host import codes_of, to_numpy
 from mmaemu.plans.matmul import Operands
 
 Repeat = Callable[[int], Any]  # makes the call so many times and returns the last result
 
+DEVICE_LIBRARIES = ("torch", "DeviceArray", "CuPy")  # all work on the legacy default stream
+
+
+class UnavailableError(RuntimeError):
+    """This machine lacks something that a run needs; the message says what."""
+
+
+@cache
+def example_array(arrays: str, on_device: str | None = None) -> Any:
+    """An array in the library and on the device that hold a problem's `arrays`."""
+    if arrays == "numpy":
+        return np.empty(1)
+    if arrays == "torch":
+        if not find_spec("torch"):
+            raise UnavailableError("torch is not installed")
+        return import_module("torch").empty(1)
+    if on_device in (None, "torch") and find_spec("torch") and import_module("torch").cuda.is_available():
+        return import_module("torch").empty(1, device="cuda:0")
+    if on_device in (None, "DeviceArray"):
+        return mmaemu.cuda.DeviceArray.from_numpy(np.ones(1))
+    if on_device == "CuPy" and find_spec("cupy"):
+        return import_module("cupy").empty(1)
+    raise UnavailableError(f"install a CUDA build of {on_device}, or leave out --arrays")
+
+
+def put(array: Array, like: Any) -> Any:
+    """The array in the library of `like`, with the same order in memory."""
+    if not array.flags.c_contiguous:
+        return put(np.ascontiguousarray(array.swapaxes(-1, -2)), like).swapaxes(-1, -2)
+    kind = kind_of(like)
+    return kind.from_codes(codes_of(array), BY_DTYPE[array.dtype.name], kind.place(like))
+
 
 def make_repeat(problem: Problem, kernel: str, operands: Operands[Any]) -> Repeat:
-    scope: Callable[[], AbstractContextManager[Any]] = nullcontext
-    if kernel == "numpy":
-        call: Callable[[], Any] = partial(np.matmul, _float32(operands.a, problem, 0), _float32(operands.b, problem, 1))
-    elif kernel == "cublas":
-        call = _cublas(problem, operands)
-    elif problem.interface == "matmul":
-        call = _matmul(problem, kernel, operands)
-    elif problem.interface == "scaled_mm":
-        call = _scaled(partial(mmaemu.scaled_mm, preset=problem.preset, backend=kernel), problem, operands)
-    else:
-        torch = _torch(operands)
-        scope = partial(mmaemu.emulate, problem.preset, backend=kernel)
-        call = _scaled(lambda *arrays, **options: torch._scaled_mm(*arrays, **options), problem, operands)
+    call = _call(problem, kernel, operands)
 
     def repeat(count: int) -> Any:
-        with scope():
+        with mmaemu.emulate(problem.preset, backend=kernel) if problem.interface == "emulate" else nullcontext():
             for _ in range(count - 1):
                 call()
             return call()
@@ -43,36 +64,30 @@ def make_repeat(problem: Problem, kernel: str, operands: Operands[Any]) -> Repea
     return repeat
 
 
-def _matmul(problem: Problem, kernel: str, operands: Operands[Any]) -> Callable[[], Any]:
+def _call(problem: Problem, kernel: str, operands: Operands[Any]) -> Callable[[], Any]:
+    a, b, fast = operands.a, operands.b, problem.promote_every is None
     options: dict[str, Any] = {"preset": problem.preset, "backend": kernel}
-    if "tf32" in problem.formats or any(dtype_name(x.dtype).startswith("uint") for x in operands[:2]):
+    if kernel == "numpy":
+        return partial(np.matmul, *(to_numpy(x, "an operand").astype(np.float32, order="K") for x in (a, b)))
+    if kernel == "cublas" or problem.interface == "emulate":
+        if kind_of(a).name != "torch":
+            raise UnavailableError("this call needs torch")
+        torch = import_module("torch")
+        if a.element_size() > 1:
+            return partial(torch.mm, a, b, out_dtype=torch.float32)
+        if kernel == "cublas":
+            one = torch.ones((), device=a.device)
+            return partial(torch._scaled_mm, a, b, one, one, out_dtype=torch.float32, use_fast_accum=fast)
+        scales = operands.scale_a, operands.scale_b
+        return lambda: torch._scaled_mm(a, b, *scales, out_dtype=torch.bfloat16, use_fast_accum=fast)
+    if "tf32" in problem.formats or "uint" in f"{a.dtype} {b.dtype}":
         options["in_format"] = problem.formats
+    if problem.interface == "scaled_mm":
+        options |= {"out_dtype": "bf16", "use_fast_accum": fast}
+        return partial(mmaemu.scaled_mm, a, b, operands.scale_a, operands.scale_b, **options)
+    if problem.interface == "mm":  # a split that is stated is also the sample's, whose shape differs
+        return partial(mmaemu.mm, a, b, split_k=problem.split_k, **options)
     if problem.scales:
         options["block_scales"] = operands.block_a, operands.block_b
-    options.update(acc_dtype=FORMATS[problem.acc].dtype.type, promote_every=problem.promote_every)
-    return partial(mmaemu.matmul, operands.a, operands.b, operands.c, split_k=problem.split_k, **options)
-
-
-def _scaled(function: Callable[..., Any], problem: Problem, operands: Operands[Any]) -> Callable[[], Any]:
-    bfloat16 = (import_module("torch") if kind_of(operands.a).name == "torch" else ml_dtypes).bfloat16
-    arrays = operands.a, operands.b, operands.scale_a, operands.scale_b
-    return partial(function, *arrays, out_dtype=bfloat16, use_fast_accum=problem.promote_every is None)
-
-
-def _cublas(problem: Problem, operands: Operands[Any]) -> Callable[[], Any]:
-    torch, (a, b) = _torch(operands), operands[:2]
-    if a.element_size() > 1:
-        return partial(torch.mm, a, b, out_dtype=torch.float32)
-    one = torch.ones((), device=a.device)
-    fast = problem.promote_every is None
-    return partial(torch._scaled_mm, a, b, one, one, out_dtype=torch.float32, use_fast_accum=fast)
-
-
-def _torch(operands: Operands[Any]) -> Any:
-    if kind_of(operands.a).name != "torch":
-        raise UnavailableError("this call needs torch")
-    return import_module("torch")
-
-
-def _float32(array: Any, problem: Problem, side: int) -> Any:
-    return kind_of(array).to_codes(array).view(FORMATS[problem.formats[side]].dtype).astype(np.float32, order="K")
+    options |= {"acc_dtype": problem.acc, "promote_every": problem.promote_every, "split_k": problem.split_k}
+    return partial(mmaemu.matmul, a, b, operands.c, **options)

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import mmaemu.cuda
 from benchmark import sweep
-from benchmark.problems import CPU_KERNELS, LAYERS, Problem, Run, peer_of, run_of
-from benchmark.rows import Row, Target, with_baselines
+from benchmark.problems import CPU_KERNELS, LAYERS, Problem, Row, Run, against_numpy, against_peer, run_of
 from mmaemu.arithmetic.formats import FORMATS, INPUT_FORMATS
 from mmaemu.dispatch import BACKENDS, SHORT_NAMES
 from mmaemu.plans.matmul import FAMILIES
@@ -26,7 +25,7 @@ def chosen_rows(options: argparse.Namespace) -> list[Row]:
         rows = _kernel_rows(options)
     if options.only:
         rows = [row for row in rows if re.search(options.only, _searched_text(row.run))]
-    rows = [row for row in with_baselines(rows) if options.peer or not row.run.is_peer]
+    rows = [row for row in sweep.with_baselines(rows) if options.peer or not row.run.is_peer]
     if not rows:
         raise ValueError("no rows are left to measure; check --only, and give --peer for the peer's kernels")
     return rows
@@ -49,29 +48,17 @@ def _searched_text(run: Run) -> str:
 def _kernel_rows(options: argparse.Namespace) -> list[Row]:
     kernels = _listed(options.kernels, [*BACKENDS, *RIVALS], "kernel") + ["cublas"] * options.cublas
     formats = _listed(options.format, [fmt.name for fmt in INPUT_FORMATS], "format")
-    rows = []
+    names = ("acc", "data", "batch", "row_major_b", "c", "promote_every", "split_k")
+    stated, rows = {name: getattr(options, name) for name in names}, []
     for m, k, n in _shapes(options, on_cpu=all(kernel in CPU_KERNELS for kernel in kernels)):
-        problem = Problem(
-            m,
-            k,
-            n,
-            preset=mmaemu.resolve_preset(options.preset).name,
-            formats=(formats[0], formats[-1]),
-            **{name: getattr(options, name) for name in ("acc", "data", "batch", "c", "promote_every", "split_k")},
-            row_major_b=options.row_major_b,
-        )
+        problem = Problem(m, k, n, mmaemu.resolve_preset(options.preset).name, (formats[0], formats[-1]), **stated)
         for kernel in kernels:
             run = run_of(replace(problem, arrays="numpy") if kernel in CPU_KERNELS else problem, kernel)
-            rows.append(Row("kernels", run, () if run.is_rival else _comparisons(run)))
+            rivals = against_peer(run, None) + ([] if run.needs_gpu else against_numpy(problem, None))
+            rows.append(Row("kernels", run, () if run.is_rival else tuple(rivals)))
             if kernel in ("cpu", "reference"):
                 rows.append(Row("kernels", replace(run, measure="memory")))
     return rows
-
-
-def _comparisons(run: Run) -> tuple[Target, ...]:
-    peer = peer_of(run)
-    rivals = {"peer": peer, "NumPy": None if run.needs_gpu else Run(run.problem.on_any_preset(), "numpy")}
-    return tuple(Target("rate", None, (rival,), name) for name, rival in rivals.items() if rival)
 
 
 def _shapes(options: argparse.Namespace, on_cpu: bool) -> list[tuple[int, ...]]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mmaemu.cuda import device_info
-from mmaemu.cuda.driver import bindings, check
+from mmaemu.cuda.driver import bindings, check, elapsed_ms
 
 # NVML's nvmlClocksEventReason bits, without 0x1 (idle).
 _THROTTLES = {
@@ -48,7 +48,7 @@ class Gpu:
         work()
         check(self.cu.cuEventRecord(end, 0))
         check(self.cu.cuEventSynchronize(end))
-        return check(self.cu.cuEventElapsedTime(start, end)) / 1e3
+        return elapsed_ms(start, end) / 1e3
 
     def synchronize(self) -> None:
         check(self.cu.cuCtxSetCurrent(self.context))

@@ -17,12 +17,9 @@ from mmaemu.plans.matmul import Operands
 Array = NDArray[Any]
 
 POOLED = ("gauss40", "nan_rows", "wide")
+DATA_NAMES = list(dict.fromkeys([*POOLED, *generators.NAMES]))
 POOL_SIZE = 1 << 18
 SCALE_BLOCK = 128
-
-
-def data_names() -> list[str]:
-    return list(dict.fromkeys([*POOLED, *generators.NAMES]))
 
 
 def make_operands(problem: Problem) -> Operands[Array]:

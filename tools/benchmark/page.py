@@ -1,86 +1,93 @@
-"""docs/performance.md, generated from the files in docs/results/."""
+"""The measurements in docs/performance.md, and its chart, from the files in docs/results/."""
 
 import re
 from pathlib import Path
-from string import Template
 
-from benchmark import report, results, timing, units
-from benchmark.results import Record
-from benchmark.sweep import GROUPS
+from benchmark import results
+from benchmark.report import Record, cells, machine_name, summary
 from mmaemu.runtime.files import written_whole
 
+START, END = "<!-- From here on, written by `python tools/bench_kernels.py --page`. -->\n", "<!-- Up to here. -->\n"
 COLUMNS = ("kernel", "preset", "MxKxN", "variant", "median", "a call", "against targets")
-KERNEL_COLUMNS = (*COLUMNS[:-1], "spread", "MAC/clk/SM", "MHz", "throttle", COLUMNS[-1])
+HEADLINES = (  # patterns for "group kernel shape variant"
+    r"kernels (?!peer).*",
+    r"rows (ht|native) 1x.*",
+    r"formats auto 2048x\S+ bf16",
+    r"(interfaces auto|cpu-interfaces cpu) \S+ bf16, mm.*",
+    r"cpu-shapes cpu (\S+ NumPy|512x\S+ bf16.*)",
+)
 
 
-def add_results(docs: Path, record: Record) -> None:
-    """Merge a record into its machine's file."""
-    path = docs / "results" / results.file_name(record["machine"])
-    results.write(path, results.merged(results.read(path), record) if path.exists() else record)
-
-
-def write_page(docs: Path) -> None:
-    try:
-        from benchmark.chart import write_chart
-    except ImportError as error:
-        raise ValueError('the chart needs matplotlib; pip install ".[bench]", then run --page') from error
-    for path in docs.glob("results/*.json"):
-        write_chart(results.read(path), path.with_suffix(".svg"))
+def publish(docs: Path, records: list[Record]) -> None:
+    """Merge each record into its machine's file, then bring the page and its chart up to date."""
+    for record in records:
+        path = docs / "results" / results.file_name(record["machine"])
+        results.write(path, results.merged(results.read(path), record) if path.exists() else record)
+    text = page_text(docs)
+    _draw_chart(docs)
     with written_whole(docs / "performance.md") as file:
-        file.write(page_text(docs).encode())
+        file.write(text.encode())
 
 
 def page_text(docs: Path) -> str:
-    records = {path: results.read(path) for path in sorted(docs.glob("results/*.json"))}
-    gpus_first = sorted(records, key=lambda path: "gpu" not in records[path]["machine"])
-    names = [_plain(results.machine_name(records[path]["machine"])) for path in gpus_first]
-    return Template(Path(__file__).with_name("page_template.txt").read_text()).substitute(
-        measured_on="; ".join(names) or "no machine yet",
-        machines="".join(_machine(path, records[path]) for path in gpus_first),
-        full=_schedule(timing.FULL),
-        short=_schedule(timing.SHORT),
-        short_on_cpu=_schedule(timing.SHORT_ON_CPU),
+    before, started, rest = (docs / "performance.md").read_text(encoding="utf-8").partition(START)
+    if not started or END not in rest:
+        raise ValueError(f"{docs / 'performance.md'} has lost the comments around its measurements; restore them")
+    return before + START + "".join(_section(*each) for each in _machines(docs)) + "\n" + END + rest.partition(END)[2]
+
+
+def _machines(docs: Path) -> list[tuple[str, Record, list[Record]]]:
+    """Each results file's name, record and headline rows, GPUs first."""
+    found = []
+    for path in sorted(docs.glob("results/*.json")):
+        record = results.read(path)
+        found.append((path.name, record, list(filter(_is_headline, record["rows"]))))
+    return sorted(found, key=lambda each: "gpu" not in each[1]["machine"])
+
+
+def _is_headline(row: Record) -> bool:
+    return "rate" in row and bool(re.fullmatch("|".join(HEADLINES), "{group} {kernel} {shape} {variant}".format(**row)))
+
+
+def _section(file_name: str, record: Record, rows: list[Record]) -> str:
+    machine = record["machine"]
+    commits = " and ".join(dict.fromkeys(row["commit"] for row in rows or record["rows"]))
+    sweeps = ", ".join(f"`--sweep {group}`" for group in dict.fromkeys(cells(row)["group"] for row in rows))
+    facts = _plain(f"commit {commits}" + f", with driver {machine.get('driver')}" * ("gpu" in machine))
+    body = [[_plain(cells(row)[name]).replace("MISSED", "**missed**") for name in COLUMNS] for row in rows]
+    table = "".join(f"| {' | '.join(line)} |\n" for line in (COLUMNS, ["---"] * len(COLUMNS), *body))
+    return (
+        f"\n### {_plain(machine_name(machine))}\n\n{table}\n"
+        f"From {sweeps or 'a sweep'} at {facts}.\n[All rows](results/{file_name}): {summary(record['rows'])}.\n"
     )
 
 
-def _schedule(schedule: timing.Schedule) -> str:
-    warm_up, window = units.duration(schedule.warm_up), units.duration(schedule.window)
-    return f"{warm_up} of warm-up, then {schedule.windows} windows of {window}"
-
-
-def _machine(path: Path, record: Record) -> str:
-    machine = record["machine"]
-    facts = [f"{machine['multiprocessors']} SMs, driver {machine['driver']}"] if "gpu" in machine else []
-    facts += [f"{machine['cpu']}, {machine['cores']} cores"]
-    facts += [", ".join(f"{package} {version}" for package, version in machine["versions"].items())]
-    parts = [
-        f"## {_plain(results.machine_name(machine))}",
-        f"{_plain('; '.join(facts))}. Every window is in [the results file](results/{path.name}).",
-    ]
-    if (chart := path.with_suffix(".svg")).exists():
-        parts.append(f"![mmaemu against the peer](results/{chart.name})")
-    for name, group in GROUPS.items():
-        if rows := [row for row in record["rows"] if row["group"] == name and row["status"] != "skipped"]:
-            parts += [f"### {(group.__doc__ or name).removesuffix('.')}", _provenance(name, rows), _table(name, rows)]
-    return "\n\n".join(parts) + "\n\n"
-
-
-def _provenance(group: str, rows: list[Record]) -> str:
-    runs: dict[str, list[str]] = {}
-    for row in rows:
-        command = f"`--sweep {group}{' --short' * row['short']}` at commit {_plain(row['commit'])}"
-        runs.setdefault(command, []).append(_plain(row["kernel"]))
-    named = [f"{command} ({', '.join(dict.fromkeys(kernels))})" for command, kernels in runs.items()]
-    return f"From {' and '.join(named if len(runs) > 1 else runs)}."
-
-
-def _table(group: str, rows: list[Record]) -> str:
-    """A rival has a line of its own among the kernels; elsewhere it shows in our rows' ratios."""
-    is_headline = group == "kernels"
-    lines = [report.cells(row) for row in rows if is_headline or not row["kernel"].startswith(("peer:", "numpy"))]
-    columns = [name for name in (KERNEL_COLUMNS if is_headline else COLUMNS) if any(line[name] for line in lines)]
-    body = [[_plain(line[name]).replace("MISSED", "**missed**") for name in columns] for line in lines]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (columns, ["---"] * len(columns), *body))
+def _draw_chart(docs: Path) -> None:
+    try:
+        import matplotlib
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise ValueError('the chart needs matplotlib; pip install ".[bench]", then run --page') from error
+    gains = {
+        f"{machine_name(record['machine'])}: {row['kernel']}, {row['shape']}": float(target["text"].split()[0])
+        for _, record, rows in _machines(docs)
+        for row in rows
+        for target in row["targets"]
+        if " x peer" in target["text"]
+    }
+    if not gains:
+        return
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "mmaemu", "text.parse_math": False}):
+        figure = Figure(figsize=(9, 0.9 + 0.28 * len(gains)), layout="constrained")
+        axes = figure.subplots()
+        bars = axes.barh(list(gains), [gain - 1 for gain in gains.values()], left=1, color="#1f6fb4")
+        axes.bar_label(bars, [f"{gain:g}x" for gain in gains.values()], padding=3)
+        axes.set(xscale="log", xlabel="mmaemu's speed over the peer's, on E4M3 (log scale)")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+        with written_whole(docs / "results" / "chart.svg") as file:
+            figure.savefig(file, format="svg", metadata={"Date": None})
 
 
 def _plain(text: str) -> str:

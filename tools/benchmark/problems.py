@@ -1,7 +1,7 @@
-"""What is measured, as data: a `Problem` is a call, and a `Run` is that call on one kernel."""
+"""What is measured, as data: a `Problem` is a call, a `Run` is that call on one kernel, and a `Row` adds targets."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mmaemu.dispatch import SHORT_NAMES
 
@@ -26,8 +26,8 @@ class Problem:
     c: bool = False
     promote_every: int | None = None
     split_k: int = 1
-    interface: Literal["matmul", "scaled_mm", "emulate"] = "matmul"
-    scales: str | None = None  # "mx" or "nvfp4" for matmul; "tensor", "row" or "block" for the others
+    interface: Literal["matmul", "mm", "scaled_mm", "emulate"] = "matmul"
+    scales: str | None = None  # "mx" or "nvfp4" for matmul; "tensor", "row" or "block" for scaled_mm and emulate
     arrays: Literal["device", "numpy", "torch"] = "device"  # "torch" is torch on the host
 
     @property
@@ -63,10 +63,6 @@ class Problem:
         """The same product, by a direct call."""
         return replace(self, interface="scaled_mm") if self.interface == "emulate" else self
 
-    def on_any_preset(self) -> "Problem":
-        """Problems that differ only in their preset share their operands, and are timed in rotation."""
-        return replace(self, preset="hopper")
-
 
 @dataclass(frozen=True)
 class Run:
@@ -89,25 +85,38 @@ class Run:
         return self.problem.arrays == "device" or self.kernel not in (*CPU_KERNELS, "auto")
 
 
+class Target(NamedTuple):
+    """A least rate, or a most of anything else. With `against`, the bound is a multiple of the best of those runs."""
+
+    quantity: Literal["rate", "seconds", "gpu_bytes", "host_bytes"]
+    bound: float | None  # None to compare with `against` and demand nothing
+    against: tuple[Run, ...] = ()
+    name: str = ""  # what `against` is, in words
+
+
+class Row(NamedTuple):
+    group: str
+    run: Run
+    targets: tuple[Target, ...] = ()
+
+
 def run_of(problem: Problem, kernel: str, measure: Measure = "time") -> Run:
     """The run on the preset that a short name, ours or the peer's, implies."""
     name = kernel.removeprefix("peer:").replace("v9", "v4")
     return Run(replace(problem, preset=SHORT_NAMES[name][0]) if name in SHORT_NAMES else problem, kernel, measure)
 
 
-def peer_of(run: Run) -> Run | None:
-    """The peer's kernel of the same method, or else its best; None for calls that it does not take."""
-    problem = run.problem
-    its_options = Problem(
-        problem.m, problem.k, problem.n, problem.preset, problem.formats, data=problem.data, arrays=problem.arrays
-    )
-    if (
-        problem not in (its_options, replace(its_options, promote_every=128))
-        or problem.preset not in ("hopper", "ada")
-        or not set(problem.formats) <= {"e4m3", "e5m2"}
-    ):
-        return None
-    if not run.needs_gpu:
-        return Run(problem, "peer:reference")
-    letter = "h" if problem.preset == "hopper" else "v"
-    return Run(problem, f"peer:{letter}{1 if run.kernel in ('plain', 'h1', 'v1') else 4}")
+def against_numpy(problem: Problem, share: float | None) -> list[Target]:
+    float32 = Problem(problem.m, problem.k, problem.n, batch=problem.batch, arrays="numpy")
+    return [Target("rate", share, (Run(float32, "numpy"),), "NumPy")]
+
+
+def against_peer(run: Run, factor: float | None) -> list[Target]:
+    """The peer's kernel of the same method, or else its best; nothing for calls that it does not take."""
+    call = run.problem
+    plain = Problem(call.m, call.k, call.n, call.preset, call.formats, data=call.data, arrays=call.arrays)
+    letter = {"hopper": "h", "ada": "v"}.get(call.preset)
+    if not letter or call not in (plain, replace(plain, promote_every=128)) or {*call.formats} - {"e4m3", "e5m2"}:
+        return []
+    kernel = f"{letter}{1 if run.kernel in ('plain', 'h1', 'v1') else 4}" if run.needs_gpu else "reference"
+    return [Target("rate", factor, (Run(call, f"peer:{kernel}"),), "peer")]

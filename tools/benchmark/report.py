@@ -1,29 +1,28 @@
-"""A results record as plain text, the rows furthest from their targets first."""
+"""Figures and rows as plain text."""
 
 import math
+from typing import Any
 
-from benchmark import units
-from benchmark.results import Record, machine_name
+Record = dict[str, Any]
 
 BROKEN = ("mismatch", "failed")
+_BYTES = {"GB": 1e9, "MB": 1e6, "kB": 1e3}
+_UNITS = {"rate": {"TMAC/s": 1e12, "GMAC/s": 1e9}, "seconds": {"s": 1, "ms": 1e-3, "us": 1e-6}}
+
+
+def figure(quantity: str, value: float) -> str:
+    units = _UNITS.get(quantity, _BYTES)
+    name = next((name for name, size in units.items() if value >= size), [*units][-1])
+    return f"{float(f'{value / units[name]:.3g}'):g} {name}"
+
+
+def machine_name(machine: Record) -> str:
+    return machine.get("gpu") or f"{machine['cpu']}, {machine['cores']} cores"
 
 
 def worst_score(row: Record) -> float:
-    if row["status"] in BROKEN:
-        return 0
-    return min((target["score"] for target in row["targets"] if "score" in target), default=math.inf)
-
-
-def outcome(row: Record) -> str:
-    """The figure that the row exists for."""
-    if row["status"] != "ok":
-        return row["status"].upper()
-    if row["measure"] == "memory":
-        places = {"gpu_bytes": "GPU", "host_bytes": "host"}
-        return ", ".join(f"{units.size(row[key])} {place}" for key, place in places.items() if key in row) + " scratch"
-    if row["measure"] == "time":
-        return units.rate(row["rate"])
-    return f"{units.duration(row['seconds'])} {row['measure']}"
+    scores = [target["score"] for target in row["targets"] if "score" in target]
+    return 0 if row["status"] in BROKEN else min(scores, default=math.inf)
 
 
 def cells(row: Record) -> dict[str, str]:
@@ -34,12 +33,13 @@ def cells(row: Record) -> dict[str, str]:
         *([row["reason"][:200]] if "reason" in row else []),
     ]
     return {
+        "group": row["group"] + " --short" * row["short"],
         "kernel": row["kernel"],
         "preset": "" if row["kernel"] == "numpy" else row["preset"],
         "MxKxN": row["shape"],
         "variant": "float32" if row["kernel"] == "numpy" else row["variant"],
-        "median": outcome(row),
-        "a call": units.duration(row["seconds"]) if "rate" in row else "",
+        "median": _outcome(row),
+        "a call": figure("seconds", row["seconds"]) if "rate" in row else "",
         "spread": f"{row['spread']:.1%}" if "spread" in row else "",
         "MAC/clk/SM": f"{row['mac_per_clock_per_sm']:.1f}" if "clock_mhz" in row else "",
         "MHz": f"{row['clock_mhz']:.0f}" if "clock_mhz" in row else "",
@@ -48,22 +48,29 @@ def cells(row: Record) -> dict[str, str]:
     }
 
 
-def table(rows: list[Record]) -> str:
-    lines = [cells(row) for row in rows]
-    widths = {name: max(len(line[name]) for line in lines) for name in lines[0]}
-    widths = {name: max(width, len(name)) for name, width in widths.items() if width}
-    header = {name: name for name in widths}
-    return "\n".join(
-        "  ".join(line[name].ljust(width) for name, width in widths.items()).rstrip() for line in (header, *lines)
-    )
-
-
 def text_report(record: Record, worst: int | None = None) -> str:
-    """Every row in its own order, or with `worst` only so many, sorted."""
+    """Every row in its own order, or only the `worst` so many, those furthest from their targets first."""
     machine, rows = record["machine"], record["rows"]
-    shown = rows if worst is None else sorted(rows, key=worst_score)[:worst]
+    lines = [cells(row) for row in (rows if worst is None else sorted(rows, key=worst_score)[:worst])]
+    if len({line["group"] for line in lines}) == 1:
+        lines = [line | {"group": ""} for line in lines]
+    header = {name: name for name in next(iter(lines), ()) if any(line[name] for line in lines)}
+    widths = {name: max(len(line[name]) for line in (header, *lines)) for name in header}
+    table = ["  ".join(line[name].ljust(widths[name]) for name in header).rstrip() for line in (header, *lines)]
     facts = [machine_name(machine), *(f"{key} {machine[key]}" for key in ("driver", "commit") if key in machine)]
+    return "\n".join([", ".join(facts), *table, summary(rows)])
+
+
+def summary(rows: list[Record]) -> str:
     statuses = [row["status"] for row in rows]
-    counts = ", ".join(f"{statuses.count(status)} {status}" for status in ("ok", "skipped", *BROKEN))
-    missed = sum(row["status"] == "ok" and worst_score(row) < 1 for row in rows)
-    return "\n".join([", ".join(facts), table(shown) if shown else "", f"{counts}; {missed} short of a target"])
+    counts = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(["ok", *statuses]))
+    return f"{counts}; {sum(row['status'] == 'ok' and worst_score(row) < 1 for row in rows)} short of a target"
+
+
+def _outcome(row: Record) -> str:
+    if row["status"] != "ok":
+        return row["status"].upper()
+    if row["measure"] == "memory":
+        places = {"gpu_bytes": "GPU", "host_bytes": "host"}
+        return ", ".join(f"{figure(key, row[key])} {place}" for key, place in places.items() if key in row) + " scratch"
+    return figure("rate", row["rate"]) if "rate" in row else f"{figure('seconds', row['seconds'])} {row['measure']}"

@@ -1,7 +1,6 @@
 """The results file: JSON that names the machine and holds every row's figures."""
 
 import json
-import os
 import platform
 import re
 import subprocess
@@ -11,17 +10,16 @@ from datetime import UTC, datetime
 from importlib import metadata
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 import mmaemu.cuda
 from benchmark import ROOT
 from benchmark.gpu import Gpu
-from benchmark.problems import Run
-from benchmark.rows import Row
+from benchmark.problems import Row, Run, Target
+from benchmark.report import Record, figure, machine_name, text_report
+from mmaemu.cpu import get_num_threads
 from mmaemu.runtime.files import written_whole
 
 FORMAT, VERSION = "mmaemu benchmark", 1
-Record = dict[str, Any]
 
 
 def describe_machine(gpu: Gpu | None, commit: str | None) -> Record:
@@ -29,7 +27,7 @@ def describe_machine(gpu: Gpu | None, commit: str | None) -> Record:
         "date": datetime.now(UTC).date().isoformat(),
         "commit": commit or _git_commit(),
         "cpu": _cpu_name(),
-        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "cores": get_num_threads(),
         "versions": {"python": platform.python_version()},
     }
     for package in ("numpy", "llvmlite", "torch", "cuda-bindings"):
@@ -39,10 +37,6 @@ def describe_machine(gpu: Gpu | None, commit: str | None) -> Record:
         machine |= {"gpu": gpu.info.name, "multiprocessors": gpu.info.multiprocessors, "driver": gpu.driver()}
         machine["kernel_hash"] = mmaemu.cuda.kernel_hash()
     return machine
-
-
-def machine_name(machine: Record) -> str:
-    return machine.get("gpu") or f"{machine['cpu']}, {machine['cores']} cores"
 
 
 def file_name(machine: Record) -> str:
@@ -73,11 +67,27 @@ def write(path: Path, record: Record) -> None:
 def read(path: Path) -> Record:
     try:
         record = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON ({error}); measure again or remove it") from error
-    if not isinstance(record, dict) or (record.get("format"), record.get("version")) != (FORMAT, VERSION):
-        raise ValueError(f"{path} is not a results file of version {VERSION}; measure again or remove it")
+        if (record["format"], record["version"]) != (FORMAT, VERSION):
+            raise ValueError("it has another format or version")
+        text_report(record)  # which needs every field
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise ValueError(f"{path} is not a results file of version {VERSION} ({cause}); measure again") from error
     return record
+
+
+def score_of(target: Target, own: Record, measured: Mapping[Run, Record]) -> Record | None:
+    """The comparison as text, with a score of 1 or more if the target is met."""
+    quantity, bound, against, name = target
+    others = [measured[run][quantity] for run in against if quantity in measured.get(run, ())]
+    if quantity not in own or (against and not others):
+        return None
+    sign, best = (">=", max) if quantity == "rate" else ("<=", min)
+    value = own[quantity] / best(others, default=1)
+    if bound is None:
+        return {"text": f"{value:.3g} x {name}"}
+    text = f"{value:.3g} x {name} ({sign} {bound:.3g})" if against else f"{sign} {figure(quantity, bound)}"
+    return {"text": text, "score": value / bound if quantity == "rate" else bound / max(value, bound / 1000)}
 
 
 def _row_record(row: Row, measured: Mapping[Run, Record]) -> Record:
@@ -90,7 +100,7 @@ def _row_record(row: Row, measured: Mapping[Run, Record]) -> Record:
         "variant": run.problem.variant,
         "measure": run.measure,
         **figures,
-        "targets": [score for target in row.targets if (score := target.score(figures, measured))],
+        "targets": [score for target in row.targets if (score := score_of(target, figures, measured))],
     }
     return json.loads(json.dumps(record), parse_float=lambda text: float(f"{float(text):.5g}"))
 

@@ -8,6 +8,7 @@ from benchmark.calls import make_repeat
 from benchmark.operands import SCALE_BLOCK, Array, make_operands
 from benchmark.problems import Problem
 from mmaemu.arithmetic.formats import Codes
+from mmaemu.arrays import kind_of
 
 OUTPUTS = 128 * 128
 
@@ -16,7 +17,8 @@ class Sample(NamedTuple):
     where: tuple[Array, ...]  # an open mesh on the result
     want: Codes
 
-    def complaint(self, got: Codes) -> str | None:
+    def complaint(self, bits: Any) -> str | None:
+        got = kind_of(bits).to_codes(bits)
         wrong = np.argwhere(got != self.want)
         if not len(wrong):
             return None

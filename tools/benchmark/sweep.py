@@ -1,11 +1,11 @@
-"""The sweep's rows, by group; a group's docstring heads its table. Absolute GPU targets are for an H100 SXM."""
+"""The sweep's rows, by group. Absolute GPU targets are for an H100 SXM."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
-from benchmark.problems import LAYERS, Problem, Run, peer_of, run_of
-from benchmark.rows import Row, Target
+from benchmark.problems import LAYERS, Problem, Row, Run, Target, against_numpy, against_peer, run_of
 from mmaemu.plans.matmul import FAMILIES
 
 Entries = Iterator[tuple[Run, list[Target]]]
@@ -26,11 +26,7 @@ OPTIONS: list[dict[str, Any]] = [
     {"c": True},
     {"row_major_b": True},
 ]
-WIDE_FORMATS = [
-    ("fp16", "volta ampere hopper"),
-    ("bf16", "ampere blackwell"),
-    ("tf32", "ampere hopper"),
-]
+WIDE_FORMATS = {"fp16": "volta ampere hopper", "bf16": "ampere blackwell", "tf32": "ampere hopper"}
 OTHER_FORMATS: list[dict[str, Any]] = [
     {"preset": "ampere"},
     {"preset": "blackwell"},
@@ -53,31 +49,25 @@ INTERFACES: list[dict[str, Any]] = [
 ]
 
 
-def times_the_peer(run: Run, factor: float) -> list[Target]:
-    peer = peer_of(run)
-    return [Target("rate", factor, (peer,), "peer")] if peer else []
-
-
-def share_of_numpy(problem: Problem, share: float) -> Target:
-    float32 = Problem(problem.m, problem.k, problem.n, batch=problem.batch, arrays="numpy")
-    return Target("rate", share, (Run(float32, "numpy"),), "NumPy")
-
-
 def _like_plain_case(problem: Problem, plain: Problem, kernel: str, share: float) -> tuple[Run, list[Target]]:
     return run_of(problem, kernel), [Target("rate", share, (run_of(plain, kernel),), "plain case")]
 
 
+def _mm_beside_matmul(size: Problem, *kernels: str) -> Entries:
+    for name, kernel in product(WIDE_FORMATS, kernels):
+        plain = replace(size, formats=(name, name))
+        yield Run(replace(plain, interface="mm"), kernel), [Target("rate", 1 / 1.05, (Run(plain, kernel),), "matmul")]
+
+
 def kernels() -> Entries:
-    """The kernels at Evo 2's 7B layer."""
     for kernel, rate in KERNEL_TARGETS.items():
         run = run_of(SEVEN_B, kernel)
-        yield run, [Target("rate", rate * TERA), *times_the_peer(run, 1 if kernel.endswith("1") else 2)]
+        yield run, [Target("rate", rate * TERA), *against_peer(run, 1 if kernel.endswith("1") else 2)]
     yield run_of(SEVEN_B, "peer:v9"), []
     yield Run(SEVEN_B, "cublas"), []
 
 
-def rows_of_a() -> Entries:
-    """From one row to 8192."""
+def rows() -> Entries:
     counts = [1, 2, 4, 8, 16, 17, 32, 64, 128, 256, 512, 1024, 2048, 8192]
     for m, more in zip(counts, [*counts[1:], None], strict=True):
         run = run_of(replace(SEVEN_B, m=m), "ht")
@@ -85,23 +75,21 @@ def rows_of_a() -> Entries:
         larger = []
         if more:
             larger = [Target("seconds", 1.05, (run_of(replace(SEVEN_B, m=more), "ht"),), f"the time at M = {more}")]
-        yield run, [*times_the_peer(run, 3), *decode, *larger]
+        yield run, [*against_peer(run, 3), *decode, *larger]
         if m in (1, 16):
             yield run_of(replace(SEVEN_B, m=m), "vt"), decode
             yield run_of(replace(SEVEN_B, m=m), "native"), []
 
 
 def shapes() -> Entries:
-    """Other shapes."""
     untuned = [(3000, 5120, 7000), (777, 11008, 4096), (8192, 512, 8192), (256, 65536, 256), (16384, 4096, 128)]
     for m, k, n in [(2048, *LAYERS["1b"]), (2048, *LAYERS["40b"]), *untuned]:
         for kernel in ("ht", "native"):
             run = run_of(Problem(m, k, n), kernel)
-            yield run, times_the_peer(run, 3)
+            yield run, against_peer(run, 3)
 
 
 def options() -> Entries:
-    """Options and awkward inputs."""
     others: list[dict[str, Any]] = [
         {"m": 2047, "k": 4099, "n": 12285},
         {"k": 4112},
@@ -119,8 +107,7 @@ def options() -> Entries:
 
 
 def formats() -> Entries:
-    """Other formats and presets."""
-    for name, presets in WIDE_FORMATS:
+    for name, presets in WIDE_FORMATS.items():
         for preset in presets.split():
             kernel = "plain" if preset == "hopper" else "auto"  # an H100's `auto` would not emulate
             yield Run(replace(SEVEN_B, preset=preset, formats=(name, name)), kernel), [Target("rate", 2.5 * TERA)]
@@ -129,7 +116,6 @@ def formats() -> Entries:
 
 
 def selection() -> Entries:
-    """What `auto` picks."""
     sizes = [(2048, 4096, 12288), (1, 4096, 12288), (48, 4096, 12288), (256, 256, 256), (300, 8192, 520)]
     for problem in [*(Problem(*size, "ada") for size in sizes), *(Problem(*size) for size in sizes[:2])]:
         valid = tuple(Run(problem, family) for family in FAMILIES)
@@ -137,7 +123,6 @@ def selection() -> Entries:
 
 
 def interfaces() -> Entries:
-    """Interfaces."""
     for changes in INTERFACES:
         scaled = replace(SEVEN_B, **changes)
         unscaled = replace(SEVEN_B, promote_every=scaled.promote_every)
@@ -145,88 +130,71 @@ def interfaces() -> Entries:
         for kernel in ("ht", "native"):
             yield run_of(scaled, kernel), [Target("rate", share, (run_of(unscaled, kernel),), "matmul, summed alike")]
     yield run_of(replace(SEVEN_B, arrays="numpy"), "ht"), []
+    yield from _mm_beside_matmul(SEVEN_B, "auto", "plain")
 
 
 def overhead() -> Entries:
-    """Overhead."""
     tiny = Problem(16, 64, 16)
     for problem, kernel in [(tiny, "auto"), (tiny, "vt"), *((replace(tiny, **INTERFACES[i]), "auto") for i in (0, 3))]:
         yield run_of(problem, kernel, "host time"), [Target("seconds", 25e-6)] if problem is tiny else []
+    yield Run(replace(tiny, interface="mm", formats=("bf16", "bf16")), "auto", "host time"), []
     yield Run(replace(tiny, preset="ada"), "auto", "first call"), [Target("seconds", 1)]
 
 
 def memory() -> Entries:
-    """Memory."""
     limits = [Target("gpu_bytes", 1000 * MEGABYTE), Target("host_bytes", 16 * MEGABYTE)]
     for kernel in ("ht", "h4"):
         yield Run(Problem(32768, *LAYERS["40b"]), kernel, "memory"), limits
 
 
 def cpu_shapes() -> Entries:
-    """The CPU beside NumPy's float32 matmul."""
     for (m, k, n), (narrow, wide) in CPU_TARGETS.items():
         for name, share in (("e4m3", narrow), ("fp16", wide), ("bf16", wide)):
             run = Run(Problem(m, k, n, formats=(name, name), arrays="numpy"), "cpu")
-            yield run, [share_of_numpy(run.problem, share), *times_the_peer(run, 2)]
+            yield run, [*against_numpy(run.problem, share), *against_peer(run, 2)]
     yield Run(Problem(64, 1920, 256, arrays="numpy"), "reference"), []
 
 
 def cpu_options() -> Entries:
-    """Options and awkward inputs on the CPU."""
-    yield Run(ON_CPU, "cpu"), [share_of_numpy(ON_CPU, 0.25)]
+    yield Run(ON_CPU, "cpu"), against_numpy(ON_CPU, 0.25)
     for changes in [*OPTIONS, {"m": 251, "k": 2039, "n": 1021}, {"batch": 8, "n": 128}, {"preset": "ada"}]:
         yield _like_plain_case(replace(ON_CPU, **changes), ON_CPU, "cpu", 0.5)
     yield _like_plain_case(replace(ON_CPU, data="nan_rows"), ON_CPU, "cpu", 0.33)
     bf16 = replace(ON_CPU, formats=("bf16", "bf16"))
     yield _like_plain_case(replace(bf16, data="wide"), bf16, "cpu", 0.33)
     tiny_matrices = Problem(16, 64, 16, batch=4096, arrays="numpy")
-    yield Run(tiny_matrices, "cpu"), [share_of_numpy(tiny_matrices, 0.1)]
+    yield Run(tiny_matrices, "cpu"), against_numpy(tiny_matrices, 0.1)
 
 
 def cpu_formats() -> Entries:
-    """Other formats and presets on the CPU."""
-    for name, presets in WIDE_FORMATS:
+    for name, presets in WIDE_FORMATS.items():
         for preset in presets.split():
-            yield Run(replace(ON_CPU, preset=preset, formats=(name, name)), "cpu"), [share_of_numpy(ON_CPU, 0.11)]
+            yield Run(replace(ON_CPU, preset=preset, formats=(name, name)), "cpu"), against_numpy(ON_CPU, 0.11)
     for preset in ("volta", "ampere", "hopper-mma-sync", "blackwell"):
-        yield Run(replace(ON_CPU, preset=preset), "cpu"), [share_of_numpy(ON_CPU, 0.25)]
+        yield Run(replace(ON_CPU, preset=preset), "cpu"), against_numpy(ON_CPU, 0.25)
     for changes in OTHER_FORMATS:
         if len(changes) > 1:  # E4M3 on another preset stands above
             yield Run(replace(ON_CPU, m=64, **changes), "auto"), []
 
 
 def cpu_interfaces() -> Entries:
-    """Interfaces and overhead on the CPU."""
     for changes in [{}, *INTERFACES]:
         yield _like_plain_case(replace(ON_CPU, arrays="torch", **changes), ON_CPU, "cpu", 0.5)
     yield _like_plain_case(replace(ON_CPU, **INTERFACES[0]), ON_CPU, "cpu", 0.5)
+    yield from _mm_beside_matmul(replace(ON_CPU, m=1024), "cpu")
     tiny = Problem(16, 64, 16, arrays="numpy")
-    yield Run(tiny, "auto", "host time"), []
+    for problem in tiny, replace(tiny, interface="mm", formats=("bf16", "bf16")):
+        yield Run(problem, "auto", "host time"), []
     yield Run(tiny, "auto", "first call"), [Target("seconds", 0.5)]
 
 
 def cpu_memory() -> Entries:
-    """Memory on the CPU."""
     yield Run(Problem(2048, *LAYERS["40b"], arrays="numpy"), "cpu", "memory"), [Target("host_bytes", 256 * MEGABYTE)]
 
 
-GPU_GROUPS: dict[str, Callable[[], Entries]] = {
-    "kernels": kernels,
-    "rows": rows_of_a,
-    "shapes": shapes,
-    "options": options,
-    "formats": formats,
-    "selection": selection,
-    "interfaces": interfaces,
-    "overhead": overhead,
-    "memory": memory,
-}
-CPU_GROUPS: dict[str, Callable[[], Entries]] = {
-    "cpu-shapes": cpu_shapes,
-    "cpu-options": cpu_options,
-    "cpu-formats": cpu_formats,
-    "cpu-interfaces": cpu_interfaces,
-    "cpu-memory": cpu_memory,
+GPU_GROUPS = {f.__name__: f for f in (kernels, rows, shapes, options, formats, selection, interfaces, overhead, memory)}
+CPU_GROUPS = {
+    f.__name__.replace("_", "-"): f for f in (cpu_shapes, cpu_options, cpu_formats, cpu_interfaces, cpu_memory)
 }
 GROUPS = GPU_GROUPS | CPU_GROUPS
 SETS = {"gpu": list(GPU_GROUPS), "cpu": list(CPU_GROUPS), "all": list(GROUPS)}
@@ -235,3 +203,10 @@ SETS = {"gpu": list(GPU_GROUPS), "cpu": list(CPU_GROUPS), "all": list(GROUPS)}
 def sweep_rows(names: list[str]) -> list[Row]:
     groups = dict.fromkeys(group for name in names for group in SETS.get(name, [name]))
     return [Row(group, run, tuple(targets)) for group in groups for run, targets in GROUPS[group]()]
+
+
+def with_baselines(chosen: list[Row]) -> list[Row]:
+    """The rows, followed by one for each run that their targets need and that they lack."""
+    present = {row.run for row in chosen}
+    needed = {run: row.group for row in chosen[::-1] for target in row.targets for run in target.against}
+    return chosen + [Row(group, run) for run, group in needed.items() if run not in present]

@@ -1,12 +1,11 @@
-"""Timing several contestants in rotation, so that a drifting clock favours none of them."""
+"""Timing a call in windows, with the GPU's clock read meanwhile."""
 
 import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmark.gpu import Gpu
 
@@ -15,8 +14,7 @@ Window = Callable[[int], float]  # makes a call so many times and returns the se
 BLAS_SPIN_SECONDS = 0.15  # OpenBLAS's threads keep their cores busy for a while after a call
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     warm_up: float
     windows: int
     window: float
@@ -27,16 +25,14 @@ SHORT = Schedule(warm_up=0.02, windows=3, window=0.025)
 SHORT_ON_CPU = Schedule(warm_up=0.1, windows=3, window=0.15)
 
 
-@dataclass
 class Stopwatch:
     """One contestant's windows. `gpu` is given if the work runs there."""
 
-    window: Window
-    schedule: Schedule
-    gpu: Gpu | None
-    estimate: float = math.inf
-    times: list[float] = field(default_factory=list)
-    clocks: list[tuple[int, list[str]] | None] = field(default_factory=list)
+    def __init__(self, window: Window, short: bool, gpu: Gpu | None) -> None:
+        self.window, self.gpu, self.estimate = window, gpu, math.inf
+        self.schedule = (SHORT if gpu else SHORT_ON_CPU) if short else FULL
+        self.times: list[float] = []
+        self.clocks: list[tuple[int, list[str]] | None] = []
 
     def warm_up(self) -> None:
         spent, calls = 0.0, 1
