@@ -95,6 +95,8 @@ def quantize_blocks(
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"x has shape {tuple(shape)}, and so no axis {axis} to cut into blocks")
     kind = kind_of(x)
+    if kind.name not in _NAMESPACES:
+        raise TypeError(f"x is a {kind.name}, which cannot be cut into blocks; quantize it before copying it over")
     place = kind.place(x)
     with ieee_defaults(), np.errstate(all="ignore"):
         rule = ScaleRule(_rule_name(target, scale_rounding, recipe), *_second_level(target, tensor_scale, amax))

@@ -47,7 +47,7 @@ def written_whole(path: Name) -> Iterator[BinaryIO]:
         with replacing(target) as file:
             yield file
             file.flush()
-            os.fsync(file.raw.fileno())  # some file systems report a full disk only now
+            os.fsync(io.BufferedWriter.fileno(file))  # some file systems report a full disk only now
             if target.exists():
                 _keep_access(target.stat(), file.name)
     except OSError as error:

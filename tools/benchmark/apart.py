@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -29,7 +30,7 @@ def peer_prepare(folder: str, operands: list[Packed], device: str, where: Any, *
     sys.path.insert(0, folder)
     torch, peer = import_module("torch"), import_module("mmaemu")
     a, weight = (torch.from_numpy(_codes(each)).to(device).view(getattr(torch, each[2])) for each in operands)
-    call = _peer_calls[options["backend"]] = lambda: peer.accumulate(a, weight, splitk=1, **options)
+    call = _peer_calls[options["backend"]] = partial(peer.accumulate, a, weight, splitk=1, **options)
     return call().view(torch.int32).cpu().numpy()[where].view("u4")
 
 

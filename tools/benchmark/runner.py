@@ -66,10 +66,13 @@ class Runner:
             if any(run.problem.arrays == "device" for run in on_gpu):
                 example_array("device", self.device_library)  # imported once, before the threads need it
             # A failure here recurs, and is reported, when the run itself is checked.
-            for each in small:
-                threads.submit(lambda call, name: make_repeat(call.without_torch(), name, self._put(call))(1), *each)
+            for problem, kernel in small:
+                threads.submit(self._call_once, problem, kernel)
             for run in {run.kernel: run for run in runs if run.is_peer}.values():
                 threads.submit(self._peer, replace(run, problem=run.problem.shrunk()), (0, slice(1)))
+
+    def _call_once(self, problem: Problem, kernel: str) -> None:
+        make_repeat(problem.without_torch(), kernel, self._put(problem))(1)
 
     def _measure_together(self, runs: list[Run]) -> None:
         """The runs take turns, so that a drifting clock favours none of them."""
