@@ -44,5 +44,5 @@ def _affords_reference(plan: Plan) -> bool:
 def _reference_seconds(plan: Plan) -> float:
     """A rough estimate: so much a call, a block, and an output of a block."""
     block = plan.arithmetic.step.block
-    blocks = ceil_div(plan.k, min(block, plan.order.run or block))
+    blocks = ceil_div(plan.k, min(block, plan.order.run or block)) or 1
     return 2e-4 + blocks * (5e-5 + prod(plan.shape) * (block + 8) * 4e-9)

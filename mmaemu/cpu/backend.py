@@ -20,7 +20,7 @@ from mmaemu.runtime.cores import get_num_threads
 
 
 def run(plan: Plan, operands: Operands[Codes]) -> Codes:
-    if not plan.k or 0 in plan.shape:
+    if plan.keeps_c or 0 in plan.shape:
         return reference.run(plan, operands)
     out = np.empty(plan.shape, plan.out.code_dtype)
     arrays = (*operands, out)

@@ -37,7 +37,7 @@ def prepare(problem: Problem, spec: KernelSpec, most_threads: int) -> TaskSet:
         axes=Table(reversed(axes)),
         batch_axes=len(axes),
         k=order.k,
-        stretch=order.stretch if order.parts > 1 else order.k,
+        stretch=order.stretch if order.parts > 1 else max(order.k, 1),
         parts=order.parts,
         run=order.run or 0,
         turns=Table(order.turns()),
@@ -66,7 +66,8 @@ def _access(view: View, spec: KernelSpec) -> Access[int]:
 
 def _kernels(problem: Problem, spec: KernelSpec) -> Kernels[int]:
     plan, order, target, has_c = problem.plan, problem.plan.order, spec.target, "c" in problem.views
-    bias, adapted = plan.bias if "bias" in problem.views else None, has_c and not order.run and spec.adapts_c
+    bias = plan.bias if "bias" in problem.views else None
+    adapted = has_c and order.k > 0 and not order.run and spec.adapts_c
     return Kernels(
         advance=kernel(write_advance, spec),
         start=kernel(write_start, target, plan.arithmetic.acc, adapted) if has_c else 0,

@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
 def work_of(plan: Plan, spec: KernelSpec) -> int:
     """Roughly the time that a product takes, in products of the fastest kernel."""
     order, block = plan.order, plan.arithmetic.step.block
-    chain = min(order.run or order.k, order.length(0))
+    chain = min(order.run or order.k, order.length(0)) or 1
     padded_k = ceil_div(order.k, chain) * _round_up(chain, block)
     slowness = spec.lane.size // 4 * SLOWNESS_BY_METHOD[spec.method] * SLOWNESS_BY_VECTORS[spec.vectors]
     return int(prod(plan.batch) * _cost(plan.m, _round_up(plan.n, spec.columns)) * (padded_k + 64) * slowness)

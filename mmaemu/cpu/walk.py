@@ -68,7 +68,7 @@ class Task:
                 self._read_rectangle("c", chain)
                 self._visit(given.kernels.start, total, chain)
             else:
-                with f.when(has_runs):
+                with f.when(has_runs | given.k.equals(0)):  # or else the first block starts from zero
                     self._zero(self._access("out"), total, given.scratch.pitch, self.rows, self.columns * U32.size)
         cycle = given.stretch * given.parts
         length = given.k // cycle * given.stretch + (given.k % cycle - part * given.stretch).max(0).min(given.stretch)

@@ -3,14 +3,16 @@
 import ctypes
 import mmap
 import sys
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 
 import mmaemu
 from mmaemu import generators, reference
+from mmaemu.arithmetic.epilogue import reads_scales
 from mmaemu.arithmetic.formats import FP16, FP32
 from mmaemu.arithmetic.order import Order, ceil_div
 from mmaemu.cpu import backend, tiling
@@ -56,6 +58,15 @@ def test_shapes_that_span_tasks_or_change_the_form(layout, batch, m, k, n):
     operands = Operands(a.reshape(*batch, m, k), LAYOUTS[layout](b), scale_a=scales[0], scale_b=scales[1])
     scaling = Scaling("a_first", per_run=True, rows=3, columns=100)
     assert_agrees(plan_of(FP8, m, k, n, batch, order=Order(k, k, run=128), scaling=scaling), operands)
+
+
+@settings(max_examples=25)
+@given(call=calls())
+def test_any_epilogue_without_products(call):
+    plan, operands = call
+    assume(not reads_scales(plan.epilogue.promotion))
+    empty = operands._replace(a=operands.a[..., :0], b=operands.b[..., :0, :])
+    assert_agrees(replace(plan, order=Order.contiguous(0, 128, 2, plan.order.run)), empty)
 
 
 def passing_c_through(c, **changes):

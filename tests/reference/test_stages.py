@@ -14,7 +14,7 @@ from tests.support import oracle
 from tests.support.cpu_cases import codes
 from tests.support.instructions import instruction
 
-HALF = instruction("hopper", "fp16").arithmetic
+FP8, HALF = (instruction("hopper", name).arithmetic for name in ("e4m3", "fp16"))
 on_the_host = pytest.mark.parametrize("backend", [reference, cpu], ids=["reference", "cpu"])
 
 
@@ -30,8 +30,8 @@ def awkward_floats():
 @pytest.mark.parametrize("out", [BF16, FP16, FP32], ids=str)
 def test_without_products_c_is_converted_unless_it_has_the_outputs_format(backend, out):
     c = awkward_floats()
-    empty = np.zeros((len(c), 0), np.uint16)
-    got = backend.run(Plan(HALF, (), 1, len(c), Order(0, 1), out), Operands(empty[:1], empty.T, c))
+    empty = np.zeros((len(c), 0), np.uint8)
+    got = backend.run(Plan(FP8, (), 1, len(c), Order(0, 1), out), Operands(empty[:1], empty.T, c))
     converted = [oracle.encode(oracle.ieee_sum([oracle.decode(code, "fp32")], out.name), out.name) for code in c]
     assert got[0].tolist() == (c.tolist() if out == FP32 else converted)
 
