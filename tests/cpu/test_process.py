@@ -251,6 +251,12 @@ def test_ctrl_c_stops_a_long_call_and_its_helpers(fresh, limit, m, k, n):
     assert time.monotonic() - began < 30
 
 
+def test_ctrl_c_is_heard_while_fp4_codes_are_checked():
+    """The rows overlap, so a few megabytes hold 2^42 values."""
+    a = np.lib.stride_tricks.sliding_window_view(np.zeros(1 << 22, np.uint8), 1 << 21)
+    interrupted(lambda: mmaemu.matmul(a, a[0], in_format="e2m1", preset="blackwell"), after=0.1)
+
+
 @pytest.mark.parametrize(("m", "k", "n"), [(2048, 8192, 24576), (16, 1 << 26, 1 << 16), (1 << 16, 1 << 20, 3)])
 def test_scratch_memory_stays_small(fresh, m, k, n):
     """Threads take all that they will need as they start, so the call is not left to finish."""

@@ -43,13 +43,16 @@ class TaskSet:
         self._progress = Progress(tasks, claimed=0, finished=0, cancelled=0)
 
     def run(self, arrays: Arrays) -> None:
-        words = [*self._progress, *[0 if array is None else array.ctypes.data for array in arrays]]
-        progress = (ctypes.c_int64 * len(words))(*words)
+        self.run_at([0 if array is None else array.ctypes.data for array in arrays], arrays)
+
+    def run_at(self, words: Sequence[int], alive: Arrays) -> None:
+        """`Worker.array(i)` is `words[i]`: an address within one of `alive`, or any other number."""
+        progress = (ctypes.c_int64 * (len(self._progress) + len(words)))(*self._progress, *words)
         only_waits = self.work > LONG_WORK and threading.current_thread() is threading.main_thread()
         if self.threads == 1 and not only_waits:
             self.take_part(progress, 0)
             return
-        call = Call(self, progress, arrays)
+        call = Call(self, progress, alive)
         try:
             helpers = _pool.offer(call, self.threads if only_waits else self.threads - 1)
             if helpers == self.threads or not call.take_part(PATIENCE):
