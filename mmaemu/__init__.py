@@ -11,8 +11,6 @@ from mmaemu.ops.matmul import matmul
 from mmaemu.ops.quantize import quantize
 
 if TYPE_CHECKING:
-    from contextlib import _GeneratorContextManager
-
     from mmaemu import cpu as cpu
     from mmaemu import cuda as cuda
     from mmaemu import generators as generators
@@ -23,6 +21,7 @@ if TYPE_CHECKING:
     from mmaemu.analysis import identify, probe, trace
     from mmaemu.library import Recipe, UnknownSplitError, mm, scaled_mm
     from mmaemu.ops.quantize_blocks import quantize_blocks
+    from mmaemu.torch.emulation import Emulation
 
 __version__ = "0.1.0"
 
@@ -65,15 +64,16 @@ _HOMES = {
 _SUBPACKAGES = ("cpu", "cuda", "generators", "library", "testing", "torch", "transformer_engine")
 
 
-def emulate(preset: str | Preset = "hopper", **options: Any) -> "_GeneratorContextManager[None]":
-    """Inside this block, on this thread, torch's FP8 and FP4 matmuls return the bits of `preset`.
+def emulate(preset: str | Preset = "hopper", *, ops: str = "matmul", **options: Any) -> "Emulation":
+    """Inside this block, on this thread, torch's matmuls return the bits of `preset`, or raise `NotReproducibleError`.
 
-    It covers `torch._scaled_mm`, `torch.nn.functional.scaled_mm` and their aten operators, whoever calls them. The
-    options are `recipe`, `split_k` and `backend`, as in `mmaemu.scaled_mm`. Blocks nest, and the innermost decides.
+    `ops` is "matmul" for every FP8, FP4, 16-bit and tf32 matmul, "fp8" for the scaled ones alone, or "all". The other
+    options are `recipe`, `split_k`, `workspace` and `backend`, as in `mmaemu.scaled_mm`. `with ... as run` gives
+    `run.calls`, a count for each operator. Blocks nest, and the innermost decides.
     """
     from mmaemu.torch import emulation
 
-    return emulation.emulate(preset, **options)
+    return emulation.emulate(preset, ops=ops, **options)
 
 
 if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name

@@ -95,7 +95,7 @@ def main() -> int:
     natives = {name: measure(model, prompt, given.decode) for name, model in models.items()}
     agree = True
     for name, model in models.items():
-        with mmaemu.emulate("hopper", backend=given.backend):
+        with mmaemu.emulate("hopper", ops="fp8", backend=given.backend):
             result = compare(natives[name], measure(model, prompt, given.decode))
         print(json.dumps({"scaling": name, "backend": given.backend, **result}), flush=True)
         agree &= result["finite"] and not result["different"]

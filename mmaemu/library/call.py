@@ -12,12 +12,14 @@ from mmaemu.library.splits import Workspace
 from mmaemu.ops.arguments import planned
 from mmaemu.ops.conversions import converted
 from mmaemu.ops.routing import route
+from mmaemu.ops.tracing import traceable
 from mmaemu.plans.matmul import Operands
 
 _NUMBERS = (float, int, np.floating, np.integer)
 _LISTS = (list, tuple)
 
 
+@traceable
 def scaled_mm(
     a: Any,
     b: Any,

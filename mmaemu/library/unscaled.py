@@ -19,6 +19,7 @@ from mmaemu.ops.arguments import Description, planned
 from mmaemu.ops.matmul import with_vectors
 from mmaemu.ops.quantize import cast
 from mmaemu.ops.routing import route
+from mmaemu.ops.tracing import traceable
 from mmaemu.plans.matmul import Operands, Plan
 
 _RULES = SplitTable(
@@ -26,6 +27,7 @@ _RULES = SplitTable(
 )
 
 
+@traceable
 def mm(
     a: Any,
     b: Any,

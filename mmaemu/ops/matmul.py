@@ -15,11 +15,13 @@ from mmaemu.ops import arguments
 from mmaemu.ops.arguments import Description, planned
 from mmaemu.ops.conversions import converted
 from mmaemu.ops.routing import route
+from mmaemu.ops.tracing import traceable
 from mmaemu.plans.matmul import Operands, Plan
 
 Options = tuple[Any, ...]  # those of `plan_matmul`, from `preset` on
 
 
+@traceable
 def matmul(
     a: Any,
     b: Any,

@@ -1,71 +1,175 @@
-"""`mmaemu.emulate`: rerouting torch's scaled matmuls, in the dispatcher for eager code and in traces for compiled."""
+"""`mmaemu.emulate`: the block, and the decorator."""
 
+import inspect
+import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import _GeneratorContextManager, contextmanager
-from functools import cache, partial
-from typing import Any
+import warnings
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import AbstractContextManager, ExitStack
+from functools import wraps
+from importlib import import_module
+from importlib.util import find_spec
+from types import FrameType
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
 
 from mmaemu.hardware.preset import Preset
-from mmaemu.torch import operators
-from mmaemu.torch.options import activated, active_options, encode_options
-from mmaemu.torch.tracing import Rewrite, rewriting_compiled_code, watch_compiled_calls
+from mmaemu.torch import compiling, rerouting
+from mmaemu.torch.blocks import Entry, Run, host_of
+from mmaemu.torch.operators import never_compiled
+from mmaemu.torch.options import encode_options
 
-_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-_installing = threading.Lock()
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+OPS = ("fp8", "matmul", "all")
+_EXACT = "mmaemu.torch.exact"
 
 
-def emulate(preset: str | Preset = "hopper", **options: Any) -> "_GeneratorContextManager[None]":
+def emulate(preset: str | Preset = "hopper", *, ops: str = "matmul", **options: Any) -> "Emulation":
     """The block of `mmaemu.emulate`."""
-    return rerouted(encode_options(preset, **options))
+    if not (isinstance(ops, str) and ops in OPS):
+        raise ValueError(f"ops must be one of {', '.join(map(repr, OPS))}; got {ops!r}")
+    return Emulation(encode_options(preset, **options), ops)
 
 
-@contextmanager
-def rerouted(encoded: str) -> Iterator[None]:
-    """The block of `mmaemu.emulate`, given its encoded options."""
-    if torch.compiler.is_dynamo_compiling():
-        with Rewrite(encoded):
-            yield
-        return
-    with _installing:
-        _install()
-    with activated(encoded), rewriting_compiled_code():
-        yield
+class Emulation:
+    """A context manager, and a decorator for functions, generators, coroutines and async generators."""
+
+    def __init__(self, encoded: str, ops: str) -> None:
+        self._encoded, self._ops = encoded, ops
+        self._stay: Any = None
+
+    @never_compiled
+    def __enter__(self) -> Run:
+        if self._stay is not None:
+            raise RuntimeError("this block is already open; call mmaemu.emulate again to open another")
+        if torch.compiler.is_dynamo_compiling():
+            stay: Any = compiling.TracedStay(self._encoded, self._ops)
+        else:
+            stay = _Stay(Run(self._encoded, self._ops), host_of(sys._getframe(1)))
+        stay.__enter__()
+        self._stay = stay
+        return stay.run
+
+    @never_compiled
+    def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
+        stay, self._stay = self._stay, None
+        stay.__exit__(None, None, None)
+        if error_type is None and not torch.compiler.is_dynamo_compiling():
+            _warn_if_idle(stay.run)
+
+    def __call__(self, function: Function) -> Function:
+        encoded, ops = self._encoded, self._ops
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with Emulation(encoded, ops):
+                result = function(*args, **kwargs)
+            return result
+
+        async def wait(*args: Any, **kwargs: Any) -> Any:
+            with Emulation(encoded, ops):
+                return await function(*args, **kwargs)
+
+        def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            run, steps = Run(encoded, ops), function(*args, **kwargs)
+            resume, value = steps.send, None
+            while True:
+                try:
+                    with _Stay(run):
+                        item = resume(value)
+                except StopIteration as end:
+                    _warn_if_idle(run)
+                    return end.value
+                try:
+                    resume, value = steps.send, (yield item)
+                except BaseException as error:
+                    resume, value = steps.throw, error
+
+        async def stream(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+            run, steps = Run(encoded, ops), function(*args, **kwargs)
+            resume, value = steps.asend, None
+            while True:
+                try:
+                    with _Stay(run):
+                        item = await resume(value)
+                except StopAsyncIteration:
+                    _warn_if_idle(run)
+                    return
+                try:
+                    resume, value = steps.asend, (yield item)
+                except BaseException as error:
+                    resume, value = steps.athrow, error
+
+        kinds = {
+            inspect.isgeneratorfunction: generate,
+            inspect.isasyncgenfunction: stream,
+            inspect.iscoroutinefunction: wait,
+        }
+        wrapper: Any = next((wrapper for is_kind, wrapper in kinds.items() if is_kind(function)), call)
+        return cast(Function, wraps(function)(wrapper))
 
 
-@cache
-def _install() -> torch.library.Library:
-    """Put a kernel in front of the device's own, so that no other operator pays anything.
-
-    It stays for good, since the dispatcher cannot safely drop a kernel that another thread may be running.
-    """
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    for packet, emulated in (
-        (torch.ops.aten._scaled_mm, operators.run_scaled_mm),
-        (torch.ops.aten._scaled_mm_v2, operators.run_scaled_mm_v2),
-        (torch.ops.aten._scaled_grouped_mm, _refuse_grouped),
-        (torch.ops.aten._scaled_grouped_mm_v2, _refuse_grouped),
-    ):
-        for native in (getattr(packet, name) for name in packet.overloads()):  # type: ignore[no-untyped-call]
-            kernel = partial(_reroute, native, emulated)
-            library.impl(native, kernel, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
-    watch_compiled_calls()
-    return library
+def _warn_if_idle(run: Run) -> None:
+    if not (run.calls or run.in_a_graph):
+        rerouted = "FP8 and FP4" if run.ops == "fp8" else "FP8, FP4, float16, bfloat16 and tf32"
+        warnings.warn(
+            f"mmaemu.emulate rerouted nothing, so this block's results are the device's own. With ops={run.ops!r} it "
+            f"reroutes torch's {rerouted} matmuls that run inside the block, on the block's own thread",
+            stacklevel=3,
+        )
 
 
-def _refuse_grouped(*args: Any, options: str) -> Tensor:
-    raise NotImplementedError(
-        "mmaemu has no recording of torch's grouped FP8 matmul, and will not leave it native inside emulate; "
-        "call torch._scaled_mm for each group"
-    )
+class _Shared(threading.local):
+    """A setting of torch's that holds on a thread while any of its stays needs it. They may end in any order."""
+
+    def __init__(self, make: Callable[[], AbstractContextManager[Any]]) -> None:
+        self.make, self.held = make, ExitStack()
+        self.needed_by: list[Entry] = []
+
+    def update(self, *added: Entry) -> None:
+        was_held, needed_by = bool(self.needed_by), [entry for entry in self.needed_by if entry.thread is not None]
+        if added and not was_held:
+            self.held.enter_context(self.make())
+        self.needed_by = [*needed_by, *added]
+        if not self.needed_by:
+            self.held.close()
 
 
-def _reroute(native: Any, emulated: Callable[..., Tensor], keys: Any, *args: Any, **kwargs: Tensor) -> Tensor:
-    options = active_options()
-    if options is None or args[0].is_meta:
-        return native.redispatch(keys & _BELOW, *args, **kwargs)
-    result = emulated(*args, options=options)
-    return operators.written_to(kwargs["out"], result) if kwargs else result
+def _exact_mode() -> AbstractContextManager[Any]:
+    if find_spec(_EXACT) is None:
+        raise NotImplementedError("ops='all' is not available; use ops='matmul'")
+    held = ExitStack()
+    held.enter_context(import_module(_EXACT).mode())
+    held.enter_context(rerouting.watching_every_operator())
+    return held
+
+
+# Otherwise a GPU's backward pass would run on one of autograd's own threads, outside the block.
+_one_thread = _Shared(lambda: torch.autograd.set_multithreading_enabled(False))
+_every_operator = _Shared(_exact_mode)
+
+
+class _Stay(Entry):
+    """An entry, with all that torch must be told for it."""
+
+    run: Run
+
+    def __init__(self, run: Run, host: FrameType | None = None) -> None:
+        super().__init__(run, host)
+
+    @never_compiled
+    def __enter__(self) -> None:
+        rerouting.install(self.run.ops)
+        if self.run.ops == "all":
+            _every_operator.update(self)
+        _one_thread.update(self)
+        super().__enter__()
+        compiling.follow_blocks()
+
+    @never_compiled
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__()
+        compiling.follow_blocks()
+        _one_thread.update()
+        _every_operator.update()

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mmaemu.library.scales import BLOCK
-from mmaemu.torch.operators import define
+from mmaemu.ops.torch_operators import define
 
 
 class LayerScaling(NamedTuple):

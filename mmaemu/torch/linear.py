@@ -11,9 +11,11 @@ from mmaemu.arithmetic.formats import E4M3, E4M3FNUZ
 from mmaemu.hardware.chips import resolve_preset
 from mmaemu.torch import operators
 from mmaemu.torch.fp8_scaling import SCALINGS, from_fp8, padded, to_fp8
-from mmaemu.torch.options import encode_options, require_call
+from mmaemu.torch.frozen import FORMAT, check_saved, format_mark
+from mmaemu.torch.options import encode_some, inheriting, require_call
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+_AS_THE_RECIPE = '{"use_fast_accum": null}'  # aten's schema has no room for an unset flag
 _OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -60,11 +62,11 @@ class Fp8Linear(nn.Linear):
     """`nn.Linear` with input and weight scaled into FP8 at each call, and a straight-through backward pass.
 
     scaling         "tensor", "row" (a scale per token and per output) or "block" (1x128 inputs, 128x128 weights).
-    use_fast_accum  One chain along K, with no promotion. Block scaling has no such mode.
+    use_fast_accum  One chain along K, with no promotion; by default as the recipe does. Not with block scaling.
     fp8_dtype       `torch.float8_e4m3fn` or `torch.float8_e4m3fnuz`; by default the one that `preset` multiplies.
     native          Hand the same FP8 operands to torch's own scaled matmul, which `emulate` reroutes like any other.
-    options         `preset`, `recipe`, `split_k` and `backend`, as in `mmaemu.scaled_mm`. Given none of them, the layer
-                    follows the enclosing `emulate`, and is a Hopper outside one.
+    options         `preset`, `recipe`, `split_k`, `workspace` and `backend`, as in `mmaemu.scaled_mm`. Each one that is
+                    left out follows the enclosing `emulate`. Outside one it has its default, which is a Hopper.
     """
 
     weight_codes: Tensor
@@ -79,7 +81,7 @@ class Fp8Linear(nn.Linear):
         dtype: torch.dtype | None = None,
         *,
         scaling: str = "row",
-        use_fast_accum: bool = False,
+        use_fast_accum: bool | None = None,
         fp8_dtype: torch.dtype | None = None,
         native: bool = False,
         **options: Any,
@@ -94,19 +96,31 @@ class Fp8Linear(nn.Linear):
             raise ValueError(f"fp8_dtype must be {' or '.join(map(str, FP8_DTYPES))}; got {fp8_dtype!r}")
         if native and options:
             raise ValueError(f"native=True runs torch's own matmul, which takes no {', '.join(options)}; drop one")
-        if options:
-            require_call(encode_options(**options), fp8_dtype, SCALINGS[scaling].layout)
+        require_call(encode_some(**options), fp8_dtype, SCALINGS[scaling].layout)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.scaling, self.use_fast_accum, self.fp8_dtype, self.native = scaling, use_fast_accum, fp8_dtype, native
         self.options = options
         self._encode()
 
     def _encode(self) -> None:
-        self._encoded = encode_options(**self.options) if self.options else None
+        self._encoded = encode_some(**self.options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._encode()  # the encoding of a custom preset holds only in the process that made it
+        if self.weight is None and FORMAT not in self._buffers:
+            self._mark_format()
+
+    def _mark_format(self) -> None:
+        self.register_buffer(FORMAT, format_mark(self.fp8_dtype, self.scaling).to(self.weight_codes.device))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if self.weight is None and f"{prefix}weight_codes" in state:
+            if problem := check_saved(state, prefix, self.fp8_dtype, self.scaling):
+                args[-1].append(problem)  # torch raises these together, whether or not the load is strict
+                return
+            state.setdefault(prefix + FORMAT, format_mark(self.fp8_dtype, self.scaling))
+        super()._load_from_state_dict(state, prefix, *args)  # type: ignore[no-untyped-call]
 
     def freeze(self) -> Self:
         """For inference: quantise the weight once and keep only its FP8 form. Gradients still reach the input."""
@@ -116,6 +130,7 @@ class Fp8Linear(nn.Linear):
             self.register_buffer("weight_codes", codes.view(torch.uint8))
             self.register_buffer("weight_scale", scale.view(torch.int32))
             self.register_parameter("weight", None)
+            self._mark_format()
         return self
 
     def forward(self, input: Tensor) -> Tensor:
@@ -155,9 +170,10 @@ class Fp8Linear(nn.Linear):
         fused = None if dtype is torch.float32 else bias
         if fused is not None and weight.codes.shape[0] != self.out_features:
             fused = functional.pad(fused, (0, weight.codes.shape[0] - self.out_features))
-        call = (x.codes, weight.codes.t(), x.scale, weight.scale.t(), fused, None, dtype, self.use_fast_accum)
+        call = (x.codes, weight.codes.t(), x.scale, weight.scale.t(), fused, None, dtype, bool(self.use_fast_accum))
         if not self.native:
-            y = operators.scaled_mm(*call, options=self._encoded)
+            options = inheriting(self._encoded, _AS_THE_RECIPE) if self.use_fast_accum is None else self._encoded
+            y = operators.scaled_mm(*call, options=options)
         elif self.scaling == "block":
             y = _native_block_product(x, weight, fused, dtype)
         else:
@@ -167,10 +183,17 @@ class Fp8Linear(nn.Linear):
         return y + bias if bias is not None and fused is None else y
 
     def extra_repr(self) -> str:
-        settings = {"scaling": self.scaling, "use_fast_accum": self.use_fast_accum, "native": self.native}
-        named = {name: getattr(value, "name", value) for name, value in self.options.items()}
-        shown = settings | named | {"frozen": self.weight is None}
-        return ", ".join([super().extra_repr(), *(f"{name}={value!r}" for name, value in shown.items() if value)])
+        usual = self.fp8_dtype is _usual_dtype(self.options.get("preset", "hopper"))
+        shown = {
+            "scaling": self.scaling,
+            "use_fast_accum": self.use_fast_accum,
+            "fp8_dtype": None if usual else self.fp8_dtype,
+            "native": self.native or None,
+            **{name: getattr(value, "name", value) for name, value in self.options.items()},
+            "frozen": self.weight is None or None,
+        }
+        settings = (f"{name}={value!r}" for name, value in shown.items() if value is not None)
+        return ", ".join([super().extra_repr(), *settings])
 
 
 def _usual_dtype(preset: Any) -> torch.dtype:

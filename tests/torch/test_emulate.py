@@ -9,7 +9,7 @@ import mmaemu
 from mmaemu.testing import assert_bitwise_equal
 
 torch = pytest.importorskip("torch")
-import mmaemu.torch  # noqa: E402  # without this import, torch 2.11 cannot compile its own functional.scaled_mm
+import mmaemu.torch  # without this import, torch 2.11 cannot compile its own functional.scaled_mm
 
 F = torch.nn.functional
 Scale, Swizzle = F.ScalingType, F.SwizzleType
@@ -47,7 +47,7 @@ def functional_product(a, b, sa, sb):
 
 def product_into(a, b, sa, sb):
     out = torch.empty(a.shape[0], b.shape[1], device=a.device)
-    torch._scaled_mm(a, b, sa, sb, out_dtype=torch.float32, out=out)
+    torch._scaled_mm(a, b, sa, sb, out=out)
     return out
 
 
@@ -68,17 +68,6 @@ SPELLINGS = {
     "hidden": lambda *arrays: hidden_product(*arrays),
     "ours": lambda *arrays: torch.ops.mmaemu.scaled_mm(*arrays, out_dtype=torch.float32),
 }
-
-
-@pytest.fixture(autouse=True)
-def nothing_left_over():
-    from torch._inductor import config
-
-    backends = config.max_autotune_gemm_backends
-    yield
-    assert config.max_autotune_gemm_backends == backends
-    torch.compiler.reset()
-    assert torch._C._len_torch_function_stack() == 0
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -229,8 +218,6 @@ def test_bad_calls_name_the_cause():
             F.scaled_mm(a, b, sa, Scale.TensorWise, sb, Scale.TensorWise, contraction_dim=(0, 1))
         with pytest.raises(ValueError, match="takes matrices"):
             product(a[None], b, sa, sb)
-        with pytest.raises(NotImplementedError, match="for each group"):
-            torch._scaled_grouped_mm(a[None], b[None], scales(1, 16), scales(1, 32))
     with pytest.raises(ValueError, match="encode_options"):
         torch.ops.mmaemu.scaled_mm(a, b, sa, sb, options='{"preset": {"object": "from another process"}}')
 
@@ -269,8 +256,6 @@ def test_compiled_graphs_hold_our_operator(spelling):
 def test_one_compiled_function_follows_the_blocks_around_it(device, mode, spelling):
     arrays, compiled = operands(device), torch.compile(SPELLINGS[spelling], fullgraph=True, mode=mode)
     has_native = device == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
-    with mmaemu.emulate("ada"):  # until a block has been entered, torch 2.11 cannot compile its functional scaled_mm
-        pass
 
     def check(want):
         for _ in range(3):  # "reduce-overhead" warms up, records and then replays

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from mmaemu.testing import assert_bitwise_equal
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from mmaemu.torch import Fp8Linear, convert_linears  # noqa: E402
+from mmaemu.torch import Fp8Linear, convert_linears
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 GROUPS = {"tensor": ((999, 999), (999, 999)), "row": ((1, 999), (1, 999)), "block": ((1, 128), (128, 128))}
@@ -75,6 +76,26 @@ def test_own_options_outrank_emulate():
     assert_bitwise_equal(pickle.loads(pickle.dumps(layer))(x), want)
 
 
+@pytest.mark.parametrize("own", [{"split_k": 1}, {"backend": "cpu"}, {"recipe": "te"}])
+def test_each_unset_option_is_inherited_and_the_set_ones_are_shown(own):
+    layer, x = Fp8Linear(256, 16, **own), torch.randn(4, 256)
+    whole = Fp8Linear(256, 16, **{"preset": "B200", "split_k": 1, **own})
+    whole.load_state_dict(layer.state_dict())
+    with mmaemu.emulate("B200", split_k=1):
+        assert_bitwise_equal(layer(x), whole(x))
+    assert not torch.equal(layer(x), whole(x))
+    assert repr(layer).endswith("scaling='row', {}={!r})".format(*own, *own.values()))
+
+
+def test_unset_accumulation_follows_the_recipe():
+    plain, x = nn.Linear(512, 16), torch.randn(4, 512)
+    unset, fast, slow = (convert_linears(copy.deepcopy(plain), use_fast_accum=flag) for flag in (None, True, False))
+    assert_bitwise_equal(unset(x), slow(x))
+    with mmaemu.emulate(recipe="te"):
+        assert_bitwise_equal(unset(x), fast(x))
+        assert not torch.equal(slow(x), fast(x))
+
+
 @pytest.mark.gpu
 @scalings
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -120,6 +141,32 @@ def test_frozen_layer_survives_casts_and_state_dicts():
     other = Fp8Linear(32, 16, bias=False).freeze().bfloat16()
     other.load_state_dict(layer.state_dict())
     assert_bitwise_equal(other(x), layer(x))
+
+
+@pytest.mark.parametrize("other", [{"preset": "cdna3"}, {"scaling": "block"}])
+def test_a_frozen_weight_loads_only_into_its_own_kind_of_layer(other):
+    safetensors = pytest.importorskip("safetensors.torch")
+    state = safetensors.load(safetensors.save(Fp8Linear(128, 128, scaling="tensor").freeze().state_dict()))
+    layer = Fp8Linear(128, 128, **{"scaling": "tensor", **other}).freeze()
+    before = layer.weight_codes.clone()
+    with pytest.raises(RuntimeError, match="frozen as float8_e4m3fn with tensor scaling"):
+        layer.load_state_dict(state, strict=False)
+    assert torch.equal(layer.weight_codes, before)
+    state["weight_format"][0] = ord("3")
+    with pytest.raises(RuntimeError, match="format version '3'"):
+        layer.load_state_dict(state)
+
+
+@pytest.mark.parametrize(("name", "own", "other"), [("e4m3fn", "hopper", "cdna3"), ("e4m3fnuz", "cdna3", "hopper")])
+def test_version_1_state_dicts(name, own, other):
+    """mmaemu 0.1.0 wrote the file: two frozen layers, an input, and their outputs."""
+    saved = pytest.importorskip("safetensors.torch").load_file(Path(__file__).parent / "data/frozen_v1.safetensors")
+    state = {key: value for key, value in saved.items() if key.startswith(f"{name}.")}
+    right, wrong = (nn.ModuleDict({name: Fp8Linear(16, 8, preset=preset).freeze()}) for preset in (own, other))
+    right.load_state_dict(state)
+    assert_bitwise_equal(right[name](saved["x"]), saved[f"y.{name}"])
+    with pytest.raises(RuntimeError, match=f"frozen as float8_{name} with"):
+        wrong.load_state_dict(state)
 
 
 def test_conversion_keeps_parameters_and_honours_skip():

@@ -1,0 +1,166 @@
+"""The public calls as torch operators. Importing this imports torch.
+
+Each takes a call's tensors as a list, and the rest of the call as text, which a saved graph can hold.
+"""
+
+import inspect
+import json
+import uuid
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmaemu.arithmetic.formats import Format, as_format, dtype_name
+from mmaemu.arrays.torch_kind import torch_dtype
+from mmaemu.ops.arguments import accumulator_format, operand_formats
+from mmaemu.ops.quantize_blocks import BLOCK_FORMATS, Blocks
+from mmaemu.ops.tracing import EAGER
+
+LIBRARY = torch.library.Library("mmaemu", "DEF")  # type: ignore[no-untyped-call]
+_keys: dict[Any, str] = {}
+_objects: dict[str, Any] = {}
+
+
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Register an operator for every device. `torch.library.custom_op` would cost several times as much a call."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"mmaemu::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.mmaemu, name).default
+
+
+def to_text(value: Any) -> str:
+    return json.dumps(value, default=_spelled)
+
+
+def from_text(text: str) -> Any:
+    return json.loads(text, object_hook=_looked_up)
+
+
+def _spelled(value: Any) -> Any:
+    """An object of the user's gets a random key, so that a graph from another process never picks up the wrong one."""
+    if isinstance(value, torch.dtype | np.dtype | type):
+        return dtype_name(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    key = _keys.setdefault(value, uuid.uuid4().hex)
+    _objects[key] = value
+    return {"object": key}
+
+
+def _looked_up(fields: dict[str, Any]) -> Any:
+    if "object" in fields and fields["object"] not in _objects:
+        raise ValueError("this graph names a Preset, Recipe or SplitTable of another process; trace it again here")
+    return _objects[fields["object"]] if "object" in fields else fields
+
+
+def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Dynamo traces this function, and takes the text for a constant."""
+    tensors: list[Tensor] = []
+    leaves: list[Any] = []
+    outline = [
+        _outline(args, tensors, leaves),
+        {key: _outline(value, tensors, leaves) for key, value in kwargs.items()},
+    ]
+    results = _OPERATORS[name](tensors, _call_to_text(outline, *leaves))
+    return Blocks(*results) if name == "quantize_blocks" else results[0]
+
+
+def _outline(value: Any, tensors: list[Tensor], leaves: list[Any]) -> Any:
+    """`value` with each tensor as its index, and anything else as its index counted from -1 down."""
+    if isinstance(value, tuple | list):
+        return [_outline(each, tensors, leaves) for each in value]
+    if isinstance(value, Tensor):
+        tensors.append(value.detach())
+        return len(tensors) - 1
+    leaves.append(_as_constant(value))
+    return -len(leaves)
+
+
+def _as_constant(value: Any) -> Any:
+    """Dynamo makes a symbol of a number that has changed between calls. This asks for a graph for each value."""
+    if isinstance(value, int | float | torch.SymInt | torch.SymFloat):
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _call_to_text(outline: Any, *leaves: Any) -> str:
+    return to_text([outline, leaves])
+
+
+def _arguments(name: str, tensors: list[Tensor], text: str) -> inspect.BoundArguments:
+    (args, kwargs), leaves = from_text(text)
+
+    def filled(item: Any) -> Any:
+        if isinstance(item, list):
+            return tuple(map(filled, item))
+        return tensors[item] if item >= 0 else leaves[-1 - item]
+
+    bound = inspect.signature(EAGER[name]).bind(*filled(args), **{key: filled(item) for key, item in kwargs.items()})
+    bound.apply_defaults()
+    return bound
+
+
+def _compute(name: str, describe: Callable[..., list[Tensor]], tensors: list[Tensor], text: str) -> list[Tensor]:
+    """The results take the very strides that the compiler was promised."""
+    bound = _arguments(name, tensors, text)
+    computed = EAGER[name](*bound.args, **bound.kwargs)
+    results = list(computed) if isinstance(computed, tuple) else [computed]
+    return [
+        result if (result.stride(), result.storage_offset()) == (promised.stride(), 0) else promised.copy_(result)
+        for result, promised in zip(results, describe(**bound.arguments), strict=True)
+    ]
+
+
+def _describe(name: str, describe: Callable[..., list[Tensor]], tensors: list[Tensor], text: str) -> list[Tensor]:
+    return describe(**_arguments(name, tensors, text).arguments)
+
+
+def _product(a: Tensor, b: Tensor, fmt: Format, *stacks: Tensor) -> list[Tensor]:
+    batch = torch.broadcast_shapes(*(each.shape[:-2] for each in (a, b, *stacks)))  # type: ignore[no-untyped-call]
+    return [a.new_empty((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), dtype=torch_dtype(fmt))]
+
+
+def _matmul(a: Tensor, b: Tensor, acc_dtype: Any, block_scales: Any, **others: Any) -> list[Tensor]:
+    return _product(a, b, accumulator_format(acc_dtype), *(block_scales or ()))
+
+
+def _library_call(a: Tensor, b: Tensor, out_dtype: Any, in_format: Any, **others: Any) -> list[Tensor]:
+    fmt = operand_formats(a.dtype, b.dtype, in_format)[0] if out_dtype is None else as_format(out_dtype)
+    return _product(a, b, fmt)
+
+
+def _quantize(x: Tensor, dtype: Any, **others: Any) -> list[Tensor]:
+    return [torch.empty_like(x, dtype=torch_dtype(as_format(dtype)))]
+
+
+def _quantize_blocks(x: Tensor, block_format: str, axis: int, **others: Any) -> list[Tensor]:
+    if block_format.lower() not in BLOCK_FORMATS:
+        raise ValueError(f"unknown block format {block_format!r}; choose from {', '.join(BLOCK_FORMATS)}")
+    target, counts = BLOCK_FORMATS[block_format.lower()], list(x.shape)
+    counts[axis] = (counts[axis] + target.block - 1) // target.block
+    return [
+        x.new_empty(x.shape, dtype=torch_dtype(target.element)),
+        x.new_empty(counts, dtype=torch_dtype(target.scale)),
+    ]
+
+
+_OPERATORS = {
+    name: define(
+        f"{operator}(Tensor[] tensors, str call) -> Tensor[]",
+        partial(_compute, name, describe),
+        partial(_describe, name, describe),
+    )
+    for name, operator, describe in (
+        ("matmul", "matmul", _matmul),
+        ("mm", "mm", _library_call),
+        ("scaled_mm", "scaled_matmul", _library_call),
+        ("quantize", "quantize", _quantize),
+        ("quantize_blocks", "quantize_blocks", _quantize_blocks),
+    )
+}
