@@ -15,6 +15,7 @@ from mmaemu.arrays import common_home
 from mmaemu.arrays.kind import DeviceKind, Kind
 from mmaemu.ops.arguments import any_lazy, describe, require_broadcast
 from mmaemu.ops.conversions import as_float
+from mmaemu.ops.tracing import traceable
 from mmaemu.runtime.floatmode import ieee_defaults
 
 Nearest = Literal["nearest_even", "nearest_away"]
@@ -30,6 +31,7 @@ class _Rule(NamedTuple):
     saturate: bool
 
 
+@traceable
 def quantize(x: Any, dtype: Any, scale: Any = 1, *, rounding: Nearest = "nearest_even") -> Any:
     """`x * scale`, saturated and rounded once, with the same bits on every array kind.
 

@@ -36,6 +36,7 @@ from mmaemu.arrays.numpy_kind import KIND as NUMPY
 from mmaemu.ops.arguments import describe, whole_number
 from mmaemu.ops.block_scales import NVFP4_RANGE, RECIPES, BlockFormat, ScaleRule, amax_behind, steps_of
 from mmaemu.ops.quantize import cast, new_codes, quantize, stored_codes
+from mmaemu.ops.tracing import traceable
 from mmaemu.runtime.floatmode import ieee_defaults
 
 Index = tuple[slice, ...]
@@ -61,6 +62,7 @@ _SOURCES = {fmt.dtype_name: fmt for fmt in (FP16, BF16, FP32, FP64)}
 _NAMESPACES = {"NumPy": "numpy", "torch": "torch", "CuPy": "cupy", "JAX": "jax.numpy"}
 
 
+@traceable
 def quantize_blocks(
     x: Any,
     block_format: str,
