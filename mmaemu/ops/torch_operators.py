@@ -150,17 +150,25 @@ def _quantize_blocks(x: Tensor, block_format: str, axis: int, **others: Any) -> 
     ]
 
 
+def _each_member(operator: Any, info: Any, axes: Any, tensors: list[Tensor], text: str) -> tuple[Any, Any]:
+    """Under `vmap` each member is a call of its own, with that call's splits."""
+    pairs = list(zip(tensors, axes[0], strict=True))
+    members = ([x if axis is None else x.select(axis, i) for x, axis in pairs] for i in range(info.batch_size))
+    results = [torch.stack(parts) for parts in zip(*(operator(member, text) for member in members), strict=True)]
+    return results, [0] * len(results)
+
+
+def _define_call(name: str, describe: Callable[..., list[Tensor]], operator_name: str | None = None) -> Any:
+    schema = f"{operator_name or name}(Tensor[] tensors, str call) -> Tensor[]"
+    operator = define(schema, partial(_compute, name, describe), partial(_describe, name, describe))
+    torch.library.register_vmap(operator, partial(_each_member, operator), lib=LIBRARY)
+    return operator
+
+
 _OPERATORS = {
-    name: define(
-        f"{operator}(Tensor[] tensors, str call) -> Tensor[]",
-        partial(_compute, name, describe),
-        partial(_describe, name, describe),
-    )
-    for name, operator, describe in (
-        ("matmul", "matmul", _matmul),
-        ("mm", "mm", _library_call),
-        ("scaled_mm", "scaled_matmul", _library_call),
-        ("quantize", "quantize", _quantize),
-        ("quantize_blocks", "quantize_blocks", _quantize_blocks),
-    )
+    "matmul": _define_call("matmul", _matmul),
+    "mm": _define_call("mm", _library_call),
+    "scaled_mm": _define_call("scaled_mm", _library_call, "scaled_matmul"),  # mmaemu::scaled_mm has aten's schema
+    "quantize": _define_call("quantize", _quantize),
+    "quantize_blocks": _define_call("quantize_blocks", _quantize_blocks),
 }

@@ -11,7 +11,7 @@ import mmaemu
 
 torch = pytest.importorskip("torch")
 
-from tests.support.torch_blocks import A, B, block, in_force, values
+from tests.support.torch_blocks import A, B, block, in_force, values  # noqa: E402
 
 
 def steps(preset):

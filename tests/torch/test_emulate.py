@@ -9,7 +9,7 @@ import mmaemu
 from mmaemu.testing import assert_bitwise_equal
 
 torch = pytest.importorskip("torch")
-import mmaemu.torch  # without this import, torch 2.11 cannot compile its own functional.scaled_mm
+import mmaemu.torch  # noqa: E402  # without this import, torch 2.11 cannot compile its own functional.scaled_mm
 
 F = torch.nn.functional
 Scale, Swizzle = F.ScalingType, F.SwizzleType

@@ -9,9 +9,9 @@ from mmaemu.testing import assert_bitwise_equal
 
 torch = pytest.importorskip("torch")
 
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from tests.support.torch_blocks import DEVICES, A, B, block, in_force, product, values
+from tests.support.torch_blocks import DEVICES, A, B, block, in_force, product, values  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:mmaemu.emulate rerouted nothing")
 

@@ -9,10 +9,10 @@ from mmaemu.testing import assert_bitwise_equal
 
 torch = pytest.importorskip("torch")
 
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
-from mmaemu.torch import Fp8Linear
-from tests.support.torch_blocks import DEVICES, A, B, block, product, values
+from mmaemu.torch import Fp8Linear  # noqa: E402
+from tests.support.torch_blocks import DEVICES, A, B, block, product, values  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:mmaemu.emulate rerouted nothing")
 

@@ -11,7 +11,7 @@ from mmaemu.testing import assert_bitwise_equal
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from mmaemu.torch import Fp8Linear, convert_linears
+from mmaemu.torch import Fp8Linear, convert_linears  # noqa: E402
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 GROUPS = {"tensor": ((999, 999), (999, 999)), "row": ((1, 999), (1, 999)), "block": ((1, 128), (128, 128))}

@@ -9,7 +9,7 @@ from tests.support import ROOT
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
-from mmaemu.torch import convert_linears
+from mmaemu.torch import convert_linears  # noqa: E402
 
 TOOL = ROOT / "tools" / "compare_model.py"
 

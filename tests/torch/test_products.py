@@ -8,8 +8,8 @@ from mmaemu.testing import assert_bitwise_equal
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
-from mmaemu.torch import settings
-from tests.support.torch_blocks import DEVICES, A, block, product, values
+from mmaemu.torch import settings  # noqa: E402
+from tests.support.torch_blocks import DEVICES, A, block, product, values  # noqa: E402
 
 SPELLINGS = {
     "mm": torch.mm,
