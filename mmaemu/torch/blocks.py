@@ -7,7 +7,7 @@ that frame is on the stack. In a backward pass, the running autograd node names 
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
@@ -25,7 +25,7 @@ _RECOMPUTING = ("CheckpointFunctionBackward", "CompiledFunctionBackward")
 _ENTERING = ("__enter__", "__aenter__", "enter_context", "enter_async_context")
 _FIXTURE_RUNNERS = ("_pytest.", "pluggy.", "pytest_asyncio.", "anyio.pytest_plugin")
 _YIELDS = CO_GENERATOR | CO_ASYNC_GENERATOR
-_current_node = torch._C._current_autograd_node
+_current_node: Callable[[], Any] = torch._C._current_autograd_node
 
 
 class Run:

@@ -1,12 +1,15 @@
 """`alpha * a @ b + beta * c`, handed to the library in the way that torch hands it to cuBLAS."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mmaemu import library
+from mmaemu.arithmetic.formats import TF32, as_format
 from mmaemu.errors import NotReproducibleError
+from mmaemu.hardware.chips import resolve_preset
 from mmaemu.torch import settings
 from mmaemu.torch.blocks import Run
 from mmaemu.torch.operators import with_workspace
@@ -28,6 +31,12 @@ def require(condition: bool, message: str) -> None:
         raise RuntimeError(message)
 
 
+@cache
+def has_instruction(preset: Any, dtype: torch.dtype) -> bool:
+    fmt = TF32 if dtype is torch.float32 else as_format(dtype)
+    return resolve_preset(preset).arithmetic(fmt, fmt) is not None
+
+
 def gemm(
     call: Call,
     a: Tensor,
@@ -47,6 +56,8 @@ def gemm(
         return a.new_zeros(shape, dtype=dtype) if c is None else (c.to(dtype).expand(shape) * beta).contiguous()
     if a.element_size() > 2 and not (call.tf32 and a.dtype is torch.float32):
         return _without_tensor_cores(a, b, c, alpha)
+    if not has_instruction(call.options["preset"], a.dtype):
+        raise NotReproducibleError(f"preset {resolve_preset(call.options['preset']).name!r} cannot multiply {a.dtype}")
     fused = may_fuse and c is not None and beta == 1 and _is_bias(call, c, b)
     settings.require_usual_sums(a.dtype, split_is_given=call.options["split_k"] != "auto")
     options = call.options | {"recipe": "cublas"}  # the other recipes are those of FP8 libraries

@@ -22,7 +22,7 @@ def mark_functions_and_checkpoints() -> None:
     """Every `torch.autograd.Function` makes a `BackwardCFunction`: compiled code and reentrant checkpoints too."""
     BackwardCFunction.__init__ = _mark_function  # type: ignore[method-assign, assignment]
     checkpoint._CheckpointFrame = _MarkedFrame  # type: ignore[misc]
-    checkpoint._recomputation_hook = _Recomputation  # type: ignore[misc]
+    checkpoint._recomputation_hook = _Recomputation  # type: ignore[misc, assignment]
 
 
 def mark_operators(library: torch.library.Library, operators: Iterable[Any]) -> None:

@@ -38,6 +38,8 @@ def grouped_mm(
     require(bias is None and out_dtype in (None, a.dtype), "_grouped_mm takes no bias, and no other out_dtype")
     if a.dtype is torch.bfloat16 and _is_hopper(call):
         call = call._replace(options=call.options | {"split_k": _unless_given(call, 1)})
+    elif a.dtype is torch.bfloat16 and _has_own_kernel(call) and not isinstance(call.options["split_k"], int):
+        raise NotReproducibleError("Blackwell's grouped kernel has not been recorded; pass split_k=1 for one chain")
     elif a.dim() == b.dim() == 3 and offs is None:
         return gemm(call, a, b)
     return _each_group(call, a, b, offs, a.dtype, lambda left, right, group: gemm(call, left, right))
@@ -62,7 +64,7 @@ def scaled_grouped_mm(
         )
     dtype = out_dtype or torch.bfloat16
     recipe = _SCALED if call.options["recipe"] == "cublas" else call.options["recipe"]
-    options = call.options | {"recipe": recipe, "split_k": _unless_given(call, 1), "workspace": None}
+    options: dict[str, Any] = call.options | {"recipe": recipe, "split_k": _unless_given(call, 1), "workspace": None}
     count = len(a) if offs is None else len(offs)
     lines_a = _lines(scale_a, "scale_a", count if a.dim() == 3 or b.dim() == 2 else 1, a.shape[-2])
     lines_b = _lines(scale_b, "scale_b", count if b.dim() == 3 or a.dim() == 2 else 1, b.shape[-1])
@@ -101,9 +103,13 @@ def scaled_grouped_mm_v2(
 
 
 def _is_hopper(call: Call) -> bool:
-    """A preset of the user's own gets Hopper's libraries. Blackwell has a grouped kernel too, but no recording."""
+    """A preset of the user's own gets Hopper's libraries."""
     preset = resolve_preset(call.options["preset"])
     return preset.name == "hopper" or preset != PRESETS.get(preset.name)
+
+
+def _has_own_kernel(call: Call) -> bool:
+    return resolve_preset(call.options["preset"]).name == "blackwell"
 
 
 def _unless_given(call: Call, parts: int) -> int:

@@ -120,7 +120,7 @@ class Fp8Linear(nn.Linear):
                 args[-1].append(problem)  # torch raises these together, whether or not the load is strict
                 return
             state.setdefault(prefix + FORMAT, format_mark(self.fp8_dtype, self.scaling))
-        super()._load_from_state_dict(state, prefix, *args)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state, prefix, *args)
 
     def freeze(self) -> Self:
         """For inference: quantise the weight once and keep only its FP8 form. Gradients still reach the input."""

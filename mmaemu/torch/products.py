@@ -5,18 +5,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from mmaemu.arithmetic.formats import TF32
 from mmaemu.errors import NotReproducibleError
-from mmaemu.hardware.chips import resolve_preset
 from mmaemu.torch import grouped, operators, settings
 from mmaemu.torch.blocks import Run
-from mmaemu.torch.gemm import Call, gemm, require
+from mmaemu.torch.gemm import Call, gemm, has_instruction, require
 
 _SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
@@ -65,12 +63,7 @@ class Operator:
 
 def uses_tf32(run: Run) -> bool:
     allowed = settings.allows_tf32(run.environment) if run.tf32 is None else run.tf32
-    return allowed and _has_tf32(run.options["preset"])
-
-
-@cache
-def _has_tf32(preset: Any) -> bool:
-    return resolve_preset(preset).arithmetic(TF32, TF32) is not None
+    return allowed and has_instruction(run.options["preset"], torch.float32)
 
 
 def _is_dense(x: Tensor) -> bool:
@@ -113,10 +106,8 @@ def _mv(call: Call, matrix: Tensor, vector: Tensor) -> Tensor:
 def _addmv(
     call: Call, c: Tensor | None, matrix: Tensor, vector: Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Tensor:
-    """torch makes a 16-bit one a matmul of one column, with alpha and beta rounded to that format."""
+    """A matmul of one column, for which torch rounds alpha and beta to the operands' format."""
     require(matrix.dim() == 2 and vector.dim() == 1, f"{call.name} cannot multiply {matrix.shape} by {vector.shape}")
-    if matrix.dtype not in _SIXTEEN_BITS and matrix.numel():
-        _on_cuda_cores(call)
     if alpha != 1 or beta not in (0, 1):
         alpha, beta = torch.tensor([alpha, beta], dtype=matrix.dtype, device="cpu").tolist()
     column = gemm(call._replace(out=None), matrix, vector[:, None], None if c is None else c[..., None], alpha, beta)
@@ -125,10 +116,8 @@ def _addmv(
 
 def _dot(call: Call, x: Tensor, y: Tensor) -> Tensor:
     require(x.dim() == 1 and x.shape == y.shape, f"{call.name} cannot multiply {x.shape} by {y.shape}")
-    return _on_cuda_cores(call) if x.numel() else x.new_zeros(())
-
-
-def _on_cuda_cores(call: Call) -> NoReturn:
+    if not x.numel():
+        return x.new_zeros(())
     raise NotReproducibleError(
         "cuBLAS computes it without tensor cores, in an order that is not known; "
         "multiply matrices, or call mmaemu.matmul for one chain of instructions"

@@ -15,8 +15,8 @@ _TOO_LATE = ("transformer_engine", "vortex.model.layers", "evo2.models")
 def install(preset: str | Preset = "hopper", **options: Any) -> None:
     """Make `import transformer_engine` give the stand-in, for the rest of this process. Call it before importing evo2.
 
-    The options are `recipe` (here "te" by default), `split_k` and `backend`, as in `mmaemu.scaled_mm`. A later call
-    changes them for every layer, old and new.
+    The options are `recipe` (here "te" by default), `split_k`, `workspace` and `backend`, as in `mmaemu.scaled_mm`.
+    A later call changes them for every layer, old and new.
     """
     import torch
 
