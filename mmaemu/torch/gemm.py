@@ -105,7 +105,9 @@ def _by_columns(out: Tensor) -> bool:
 def _without_tensor_cores(a: Tensor, b: Tensor, c: Tensor | None, alpha: float) -> Tensor:
     """A sum of one product has no order. Rotary embeddings are built from such outer products."""
     if a.shape[-1] == 1 and c is None and alpha == 1 and not a.is_complex():
-        return (a * b).add_(0.0).contiguous()
+        products = (a * b).contiguous()
+        if not (products.isnan() | (products == 0) & products.signbit()).any():  # these depend on cuBLAS's kernel
+            return products
     raise NotReproducibleError(
         f"cuBLAS's order of sums for {a.dtype} is not known; use a 16-bit dtype, or ops='matmul' to leave it native"
     )

@@ -95,7 +95,7 @@ def test_unknown_bits_are_refused_by_name(matmul_settings):
         matmul_settings.allow_fp16_accumulation = True
         with pytest.raises(mmaemu.NotReproducibleError, match="allow_fp16_accumulation"):
             x @ x
-    with mmaemu.emulate("V100"), pytest.raises(mmaemu.NotReproducibleError, match="cannot multiply torch.bfloat16"):
+    with mmaemu.emulate("V100"), pytest.raises(mmaemu.NotReproducibleError, match=r"cannot multiply torch\.bfloat16"):
         values(8, 8) @ values(8, 8)
     with mmaemu.emulate("A100"), pytest.raises(mmaemu.UnknownSplitError, match="torch's mm"):
         values(8, 4096) @ values(4096, 8)
