@@ -60,6 +60,13 @@ def test_shapes_that_span_tasks_or_change_the_form(layout, batch, m, k, n):
     assert_agrees(plan_of(FP8, m, k, n, batch, order=Order(k, k, run=128), scaling=scaling), operands)
 
 
+def test_members_that_share_b_and_their_row_scales_each_start_at_the_first_scale():
+    a, b = generated(FP8, "gauss40", 2 * 5, 32, 4)[:2]
+    scales = codes(np.arange(1, 5, dtype=np.float32))
+    operands = Operands(a.reshape(2, 5, 32), b, scale_a=scales[:2, None], scale_b=scales[None])
+    assert_agrees(plan_of(FP8, 5, 32, 4, (2,), Scaling(rows=3)), operands)
+
+
 @settings(max_examples=25)
 @given(call=calls())
 def test_any_epilogue_without_products(call):
