@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mmaemu import transformer_engine as transformer_engine
     from mmaemu.analysis import identify, probe, trace
     from mmaemu.library import Recipe, UnknownSplitError, mm, scaled_mm
+    from mmaemu.library.attention import attention
     from mmaemu.ops.quantize_blocks import quantize_blocks
     from mmaemu.torch.emulation import Emulation
 
@@ -38,6 +39,7 @@ __all__ = [
     "Staged",
     "Unit",
     "UnknownSplitError",
+    "attention",
     "emulate",
     "identify",
     "matmul",
@@ -54,6 +56,7 @@ __all__ = [
 _HOMES = {
     "Recipe": "mmaemu.library",
     "UnknownSplitError": "mmaemu.library",
+    "attention": "mmaemu.library.attention",
     "mm": "mmaemu.library",
     "scaled_mm": "mmaemu.library",
     "quantize_blocks": "mmaemu.ops.quantize_blocks",

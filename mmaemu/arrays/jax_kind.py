@@ -33,7 +33,7 @@ class JaxKind(DeviceKind):
 
     def place(self, array: Any) -> Any:
         if isinstance(array, jax.core.Tracer):
-            raise TypeError("mmaemu needs concrete arrays; inside jax.jit, call it through jax.pure_callback")
+            raise TypeError("this function needs concrete arrays; inside jax.jit, call it through jax.pure_callback")
         if len(array.devices()) > 1:
             raise ValueError("this array is sharded over several devices; gather it with jax.device_put first")
         return array.device
@@ -45,7 +45,8 @@ class JaxKind(DeviceKind):
         return np.asarray(array).view(f"u{array.dtype.itemsize}")
 
     def from_codes(self, codes: Codes, fmt: Format, place: Any) -> Any:
-        return jax.device_put(codes.view(self._held_as(fmt, place)), place)
+        with jax.ensure_compile_time_eval():  # inside jit, a call on constants gives a constant
+            return jax.device_put(codes.view(self._held_as(fmt, place)), place)
 
     def stream(self, place: Any) -> int:
         return place.get_stream_for_external_ready_events()
@@ -61,7 +62,8 @@ class JaxKind(DeviceKind):
         return tuple(prod(array.shape[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(array.ndim))
 
     def empty(self, shape: tuple[int, ...], fmt: Format, place: Any) -> Any:
-        return jax.numpy.empty(shape, self._held_as(fmt, place), device=place)
+        with jax.ensure_compile_time_eval():
+            return jax.numpy.empty(shape, self._held_as(fmt, place), device=place)
 
     def hand_over(self, result: Any, in_use: Sequence[Any], make_wait: Callable[[int], None]) -> Any:
         # JAX reuses a dropped array's memory at once, so a thread holds on to ours until the kernels have finished.

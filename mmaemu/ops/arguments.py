@@ -1,7 +1,5 @@
 """Reading a call's dtypes, shapes and options, with errors that name the remedy."""
 
-import sys
-from collections.abc import Iterable
 from functools import cache
 from math import prod
 from numbers import Integral
@@ -23,6 +21,7 @@ from mmaemu.arithmetic.formats import (
 from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.arrays import kind_of
+from mmaemu.arrays.deferred import any_lazy as any_lazy
 from mmaemu.hardware.chips import PRESETS
 from mmaemu.hardware.preset import Preset
 from mmaemu.ops.conversions import Conversions, unpacked_fp4
@@ -50,11 +49,6 @@ def describe(array: Any, role: str) -> Description:
             raise TypeError(f"{role} is a Dask array, which this function does not take; call its .compute()") from None
         raise
     return array.dtype, array.shape
-
-
-def any_lazy(arrays: Iterable[Any]) -> bool:
-    dask = sys.modules.get("dask.array")
-    return dask is not None and any(isinstance(array, dask.Array) for array in arrays)
 
 
 def planned(planner: "Cached[Result]", *call: Any) -> Result:

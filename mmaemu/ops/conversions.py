@@ -14,6 +14,7 @@ import numpy as np
 from mmaemu.arithmetic.formats import FP32
 from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arrays import kind_of
+from mmaemu.arrays.deferred import example_of
 from mmaemu.arrays.kind import Kind
 from mmaemu.plans.matmul import Operands, Shape
 from mmaemu.runtime.floatmode import ieee_defaults
@@ -49,7 +50,7 @@ def as_float(number: Any, role: str) -> float:
 def from_number(role: str) -> Conversion:
     def convert(operands: Operands[Any]) -> Any:
         number = as_float(getattr(operands, role), role)
-        like = getattr(operands.a, "_meta", operands.a)  # a Dask array's example of its chunks
+        like = example_of(operands.a)
         kind = kind_of(like)
         return _constant(number.hex(), kind, kind.place(like))
 

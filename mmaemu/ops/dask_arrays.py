@@ -20,6 +20,7 @@ from dask.utils import parse_bytes
 
 from mmaemu.arithmetic.formats import E5M2
 from mmaemu.arrays import common_home
+from mmaemu.arrays.deferred import example_of
 from mmaemu.dispatch import execute, long_name
 from mmaemu.ops.arguments import describe, require_broadcast
 from mmaemu.plans.matmul import Operands, Plan
@@ -44,11 +45,6 @@ def describe_lazy(array: Any, role: str) -> Any:
     if _is_lazy(array) and any(isnan(size) for size in array.shape):
         raise ValueError(f"{role} has chunks of unknown size; call its .compute_chunk_sizes() first")
     return describe(example_of(array), role)[0], array.shape
-
-
-def example_of(array: Any) -> Any:
-    """An array of the kind and dtype of the chunks."""
-    return meta_from_array(array) if _is_lazy(array) else array
 
 
 def multiply_lazily(plan: Plan, operands: Operands[Any], backend: str) -> Any:

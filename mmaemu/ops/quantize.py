@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from mmaemu.arithmetic.formats import BY_DTYPE, FP32, FP64, INPUT_FORMATS, Codes, Format, Values, as_format, dtype_name
 from mmaemu.arithmetic.rounding import past_ties, round_to, saturate_to
 from mmaemu.arrays import common_home
+from mmaemu.arrays.deferred import any_lazy, any_traced
 from mmaemu.arrays.kind import DeviceKind, Kind
-from mmaemu.ops.arguments import any_lazy, describe, require_broadcast
+from mmaemu.ops.arguments import describe, require_broadcast
 from mmaemu.ops.conversions import as_float
 from mmaemu.ops.tracing import traceable
 from mmaemu.runtime.floatmode import ieee_defaults
@@ -76,7 +77,6 @@ def new_codes(shape: tuple[int, ...], fmt: Format, like: Codes | None = None) ->
 
 def _quantize(x: Any, scale: Any, rule: _Rule) -> Any:
     number = isinstance(scale, Real) or (isinstance(scale, np.generic) and dtype_name(scale.dtype) in BY_DTYPE)
-    kind, place = common_home([("x", x), ("scale", None if number else scale)])
     source = _float_format(x, "x")
     scale_format = FP64 if number else _float_format(scale, "scale")
     if number:
@@ -84,6 +84,11 @@ def _quantize(x: Any, scale: Any, rule: _Rule) -> Any:
             scale = as_float(scale, "scale")
     else:
         require_broadcast(scale.shape, x.shape, "scale")
+    if any_traced((x, scale)):
+        from mmaemu.ops.jax_tracers import quantize_traced
+
+        return quantize_traced(x, scale, rule.out, partial(_quantize, rule=rule))
+    kind, place = common_home([("x", x), ("scale", None if number else scale)])
     if isinstance(kind, DeviceKind) and (index := kind.cuda_index(place)) is not None:
         from mmaemu.cuda.quantize import quantize_on_gpu
 

@@ -1,5 +1,6 @@
 """The call that a user would write for a problem, on one of our backends or a rival in this process."""
 
+import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, partial
@@ -53,6 +54,8 @@ def put(array: Array, like: Any) -> Any:
 
 
 def make_repeat(problem: Problem, kernel: str, operands: Operands[Any]) -> Repeat:
+    if problem.interface == "jax.jit":
+        return _inside_jit(problem, kernel, operands)
     call = _call(problem, kernel, operands)
 
     def repeat(count: int) -> Any:
@@ -60,6 +63,24 @@ def make_repeat(problem: Problem, kernel: str, operands: Operands[Any]) -> Repea
             for _ in range(count - 1):
                 call()
             return call()
+
+    return repeat
+
+
+def _inside_jit(problem: Problem, kernel: str, operands: Operands[Any]) -> Repeat:
+    """JAX holds every array row-major, and has a stream of its own, which the last call waits for."""
+    if not find_spec("jax"):
+        raise UnavailableError("jax is not installed")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = import_module("jax")
+    device = jax.devices("gpu" if problem.arrays == "device" else "cpu")[0]
+    a, b = (jax.device_put(np.ascontiguousarray(to_numpy(x, "an operand")), device) for x in operands[:2])
+    call = jax.jit(partial(mmaemu.matmul, preset=problem.preset, backend=kernel))
+
+    def repeat(count: int) -> Any:
+        for _ in range(count - 1):
+            call(a, b)
+        return call(a, b).block_until_ready()
 
     return repeat
 

@@ -26,7 +26,7 @@ class Problem:
     c: bool = False
     promote_every: int | None = None
     split_k: int = 1
-    interface: Literal["matmul", "mm", "scaled_mm", "emulate"] = "matmul"
+    interface: Literal["matmul", "mm", "scaled_mm", "emulate", "jax.jit"] = "matmul"
     scales: str | None = None  # "mx" or "nvfp4" for matmul; "tensor", "row" or "block" for scaled_mm and emulate
     arrays: Literal["device", "numpy", "torch"] = "device"  # "torch" is torch on the host
 
@@ -61,7 +61,8 @@ class Problem:
 
     def without_torch(self) -> "Problem":
         """The same product, by a direct call."""
-        return replace(self, interface="scaled_mm") if self.interface == "emulate" else self
+        direct = {"emulate": "scaled_mm", "jax.jit": "matmul"}.get(self.interface, self.interface)
+        return replace(self, interface=direct)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

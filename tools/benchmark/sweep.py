@@ -130,6 +130,9 @@ def interfaces() -> Entries:
         for kernel in ("ht", "native"):
             yield run_of(scaled, kernel), [Target("rate", share, (run_of(unscaled, kernel),), "matmul, summed alike")]
     yield run_of(replace(SEVEN_B, arrays="numpy"), "ht"), []
+    row_major = replace(SEVEN_B, row_major_b=True)
+    for kernel in ("ht", "native"):
+        yield _like_plain_case(replace(row_major, interface="jax.jit"), row_major, kernel, 0.5)
     yield from _mm_beside_matmul(SEVEN_B, "auto", "plain")
 
 
@@ -181,9 +184,11 @@ def cpu_interfaces() -> Entries:
     for changes in [{}, *INTERFACES]:
         yield _like_plain_case(replace(ON_CPU, arrays="torch", **changes), ON_CPU, "cpu", 0.5)
     yield _like_plain_case(replace(ON_CPU, **INTERFACES[0]), ON_CPU, "cpu", 0.5)
+    row_major = replace(ON_CPU, row_major_b=True)
+    yield _like_plain_case(replace(row_major, interface="jax.jit"), row_major, "cpu", 0.5)
     yield from _mm_beside_matmul(replace(ON_CPU, m=1024), "cpu")
     tiny = Problem(16, 64, 16, arrays="numpy")
-    for problem in tiny, replace(tiny, interface="mm", formats=("bf16", "bf16")):
+    for problem in tiny, replace(tiny, interface="mm", formats=("bf16", "bf16")), replace(tiny, interface="jax.jit"):
         yield Run(problem, "auto", "host time"), []
     yield Run(tiny, "auto", "first call"), [Target("seconds", 0.5)]
 
