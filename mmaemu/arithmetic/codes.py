@@ -45,7 +45,8 @@ def widen(code: Expr, fmt: Format) -> Expr:
     size = bits >> 3 & 0x0FFFFFFF
     subnormal = (size + (113 << 23)).view(F32) - 2.0**-14
     magnitude = where(size < 1 << 23, subnormal.bits, where(size < 31 << 23, size + (112 << 23), 255 << 23))
-    return where(size > 31 << 23, _NAN, magnitude | bits & 1 << 31).view(F32)
+    sign = bits & 1 << 31
+    return where(size > 31 << 23, sign | _NAN if fmt == E5M2 else _NAN, magnitude | sign).view(F32)
 
 
 def narrow(x: Expr, fmt: Format) -> Expr:

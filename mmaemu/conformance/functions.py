@@ -20,13 +20,14 @@ _BLOCKS = 1 << 12
 _INSTRUCTION = 'float y; asm("{}.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y;'
 _LIBRARY = ("expf", "exp2f", "logf", "log2f", "sinf", "cosf", "tanhf", "erff", "rsqrtf")
 
-# Each formula, and the body of the C++ function of x that it stands for.
+# Each formula, and the body of the C++ function of x that it stands for. gridDim.y is 1: it keeps the compiler from
+# working out a constant's logarithm with its own arithmetic.
 FUNCTIONS: dict[str, tuple[Callable[[Expr], Expr], str]] = {
     **{f"{name}.approx": (getattr(sfu, name), _INSTRUCTION.format(name)) for name in ("ex2", "rcp", "rsqrt", "lg2")},
     **{name: (getattr(functions, name), f"return {name}(x);") for name in _LIBRARY},
     "powf(x, 1.7)": (lambda x: functions.powf(x, x.like(1.7)), "return powf(x, 1.7f);"),
     "powf(x, -5)": (lambda x: functions.powf(x, x.like(-5)), "return powf(x, -5.f);"),
-    "powf(10000, x)": (lambda x: functions.powf(x.like(10000), x), "return powf(10000.f, x);"),
+    "powf(10000, x)": (lambda x: functions.powf(x.like(10000), x), "return powf(10000.f * gridDim.y, x);"),
 }
 
 

@@ -36,8 +36,11 @@ def scatter_(x: Tensor, dim: int, index: Tensor, source: Tensor | float, *, redu
     if reduce:
         _require_integers(x)
         return aten.scatter_(x, dim, index, source, reduce=reduce)
-    if not isinstance(source, Tensor) or source.dtype != x.dtype:
-        return aten.scatter_(x, dim, index, source)
+    if not isinstance(source, Tensor):
+        codes(x).scatter_(dim, index, codes(x.new_full((), source)).item())
+        return x
+    if source.dtype != x.dtype:
+        raise RuntimeError(f"scatter needs a source of the tensor's dtype, {x.dtype}")
     stored = codes(x).scatter_(dim, index, codes(source))
     if index.numel() > 1:
         _require_kept(stored.gather(dim, index), source[tuple(map(slice, index.shape))])

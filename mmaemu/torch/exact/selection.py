@@ -12,8 +12,7 @@ from torch import Tensor
 from mmaemu.torch.exact.refusal import Refusal
 from mmaemu.torch.exact.scalars import codes
 
-_NETWORK = 32  # up to this many elements are sorted by a bitonic network, which is not stable
-_MERGED = 128  # up to this many by comparisons, and more by their bits
+_NETWORK = 32  # up to this many elements are sorted by a bitonic network, which is not stable; more, by their bits
 
 
 def extreme(native: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
@@ -41,6 +40,11 @@ def extreme_with_index(native: Callable[..., Any]) -> Callable[..., tuple[Tensor
         return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
 
     return handler
+
+
+def equal(x: Tensor, y: Tensor) -> bool | None:
+    """On a card, a tensor equals itself even if it holds NaN."""
+    return True if x.dtype == y.dtype and x.is_set_to(y) else None
 
 
 def sort(
@@ -93,7 +97,7 @@ def _keys(x: Tensor, signed_zeros: bool, signed_nans: bool) -> Tensor:
 
 def _order(rows: Tensor, descending: bool, stable: bool) -> Tensor:
     length = rows.shape[-1]
-    keys = _keys(rows, signed_zeros=False, signed_nans=length > _MERGED)
+    keys = _keys(rows, signed_zeros=False, signed_nans=length > _NETWORK)
     keys = ~keys if descending else keys
     ordered, order = keys.sort(stable=True)
     if stable or length > _NETWORK or not (ordered[..., 1:] == ordered[..., :-1]).any():

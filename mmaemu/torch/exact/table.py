@@ -26,7 +26,7 @@ AGREEING = frozenset({
     "clone", "unsafe_split", "unsafe_split_with_sizes", "embedding", "index", "_unsafe_index", "index_select",
     "masked_select", "masked_fill", "masked_scatter", "index_fill", "repeat", "repeat_interleave", "flip", "roll",
     "tril", "triu", "constant_pad_nd", "zeros", "zeros_like", "new_zeros", "zero", "ones", "ones_like", "new_ones",
-    "full", "full_like", "new_full", "scalar_tensor", "fill", "eye", "eq", "ne", "lt", "le", "gt", "ge", "equal",
+    "full", "full_like", "new_full", "scalar_tensor", "fill", "eye", "eq", "ne", "lt", "le", "gt", "ge",
     "isnan", "isinf", "isposinf", "isneginf", "argmax", "argmin", "nonzero", "any", "all", "count_nonzero",
     "logical_not", "logical_and", "logical_or", "logical_xor",
 })
@@ -93,6 +93,7 @@ EMULATED: dict[str, Callable[..., Any]] = {
     "min.default": selection.extreme(torch.amin),
     "max.dim": selection.extreme_with_index(torch.max),
     "min.dim": selection.extreme_with_index(torch.min),
+    "equal": selection.equal,
     "sort": selection.sort,
     "topk": selection.topk,
     "index_put_": indexing.index_put_,
