@@ -14,7 +14,7 @@ from tests.support.instructions import COVERING_INSTRUCTIONS, Instruction, instr
 
 FP8_PAIRS = list(product(("e4m3", "e5m2"), repeat=2))
 
-# M x N. These shapes choose small tiles on a GPU; test_cuda_tiles.py runs every tile.
+# M x N. These shapes choose small tiles on a GPU; cuda/test_tiles.py runs every tile.
 ACROSS_TILES = [(13, 137), (131, 133)]
 WITHIN_A_TILE = [(7, 24), (19, 24)]
 

@@ -6,7 +6,6 @@ python tools/build_fatbins.py --report    (registers, spills and shared memory o
 """
 
 import argparse
-import ctypes
 import hashlib
 import json
 import re
@@ -23,14 +22,12 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from mmaemu.arithmetic.formats import BF16, E4M3, E5M2, FP16  # noqa: E402
 from mmaemu.cuda import kernels, nvrtc  # noqa: E402
 from mmaemu.cuda.kernel import Kernel  # noqa: E402
-from mmaemu.cuda.ladders import ladder  # noqa: E402
 from mmaemu.cuda.launch import Operation  # noqa: E402
-from mmaemu.cuda.source import Source, kernel_source, support_source  # noqa: E402
+from mmaemu.cuda.methods import METHODS  # noqa: E402
+from mmaemu.cuda.source import Source, kernel_source  # noqa: E402
 from mmaemu.hardware.chips import PRESETS  # noqa: E402
-from mmaemu.plans.matmul import FAMILIES  # noqa: E402
 from mmaemu.runtime import cache  # noqa: E402
 
 FOLDER = ROOT / "fatbins"
@@ -43,18 +40,15 @@ COMPILER, COMPILER_VERSION = "nvidia-cuda-nvrtc-cu12", "12.9.86"
 
 
 def shipped_kernels() -> dict[Kernel, list[int]]:
-    """E4M3 on hopper and ada, for every GPU; and for the H100, its own instructions on the usual formats."""
-    kernels = defaultdict(list)
-    for name, family, arch in product(("hopper", "ada"), FAMILIES, ARCHS):
-        formats = [(E4M3, E4M3)]
-        if family == "native" and name == "hopper":
-            formats += [(E5M2, E4M3), (FP16, FP16), (BF16, BF16)] * (arch == 90)
-        for a, b in formats:
-            arithmetic = PRESETS[name].arithmetic(a, b)
+    """What the methods' records ask for, with the architectures that each kernel serves."""
+    shipped = defaultdict(list)
+    for method, arch in product(METHODS.values(), ARCHS):
+        for preset, a, b in method.prebuilt:
+            arithmetic = PRESETS[preset].arithmetic(a, b)
             assert arithmetic is not None
-            for kernel in ladder(family, arithmetic, arch):
-                kernels[kernel].append(arch)
-    return kernels
+            for tile in method.tiles(arithmetic, arch) if method.serves(arithmetic, arch) else ():
+                shipped[Kernel(method, arithmetic, tile)].append(arch)
+    return shipped
 
 
 def shipped_operations() -> list[Operation]:
@@ -65,8 +59,7 @@ def shipped_operations() -> list[Operation]:
 
 
 def shipped_sources() -> dict[str, tuple[Source, list[int]]]:
-    sources = {"support.fatbin": (support_source(), list(ARCHS))}
-    sources |= {f"{operation.name}.fatbin": (operation.source, list(ARCHS)) for operation in shipped_operations()}
+    sources = {f"{operation.name}.fatbin": (operation.source, list(ARCHS)) for operation in shipped_operations()}
     for kernel, archs in shipped_kernels().items():
         sources[f"{label(kernel)}.fatbin"] = kernel_source(kernel), archs
     return sources
@@ -102,7 +95,7 @@ def check() -> None:
 
 
 class PinnedNvrtc:
-    """The pinned library behind the calls of `cuda.bindings.nvrtc`, which would load the newest one instead."""
+    """The one version that builds the fatbins, whichever others are installed."""
 
     def __init__(self) -> None:
         try:
@@ -111,37 +104,20 @@ class PinnedNvrtc:
             sys.exit(f'{COMPILER} is missing; run pip install -e ".[fatbins]"')
         if installed.version != COMPILER_VERSION:
             sys.exit(f'{COMPILER} must be version {COMPILER_VERSION}; run pip install -e ".[fatbins]"')
-        folder = Path(str(installed.locate_file("nvidia/cuda_nvrtc/lib")))
-        self.builtins = ctypes.CDLL(str(folder / "libnvrtc-builtins.so.12.9"))
-        self.library = ctypes.CDLL(str(folder / "libnvrtc.so.12"))
+        library = nvrtc.wheel_library(12)
+        assert library is not None
+        self.nvrtc = nvrtc.Nvrtc(library)
 
     def compile(self, source: Source, arch: int) -> tuple[bytes, str]:
         """The cubin and the compiler's report, kept on disk so that a rebuild compiles only what has changed."""
-        options = nvrtc.options(source, arch)
-        both = cache.cached(
-            f"pinned {source.digest} {COMPILER_VERSION} {options}", lambda: self._compile(source, options)
-        )
-        report, cubin = both.split(b"\0", 1)
+
+        def report_then_cubin() -> bytes:
+            cubin, report = self.nvrtc.compile(source, arch)
+            return report.encode() + b"\0" + cubin
+
+        key = f"pinned {source.digest} {COMPILER_VERSION} {nvrtc.options(source, arch)}"
+        report, cubin = cache.cached(key, report_then_cubin).split(b"\0", 1)
         return cubin, report.decode()
-
-    def _compile(self, source: Source, options: list[bytes]) -> bytes:
-        program = ctypes.c_void_p()
-        name = f"{source.name}.cu".encode()
-        self.library.nvrtcCreateProgram(ctypes.byref(program), source.text.encode(), name, 0, None, None)
-        failed = self.library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
-        report = self._fetch(program, "ProgramLog").rstrip(b"\0")
-        if failed:
-            raise RuntimeError(report.decode())
-        cubin = self._fetch(program, "CUBIN")
-        self.library.nvrtcDestroyProgram(ctypes.byref(program))
-        return report + b"\0" + cubin
-
-    def _fetch(self, program: ctypes.c_void_p, what: str) -> bytes:
-        size = ctypes.c_size_t()
-        self.library[f"nvrtcGet{what}Size"](program, ctypes.byref(size))
-        buffer = ctypes.create_string_buffer(size.value)
-        self.library[f"nvrtcGet{what}"](program, buffer)
-        return buffer.raw
 
 
 def fatbin(compiler: PinnedNvrtc, source: Source, archs: list[int]) -> bytes:

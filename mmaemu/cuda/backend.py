@@ -8,8 +8,9 @@ from mmaemu.arrays.kind import DeviceKind
 from mmaemu.cuda import call, memory, selection
 from mmaemu.cuda.driver import current_index, on_device
 from mmaemu.cuda.kernel import CHUNK_BYTES
+from mmaemu.cuda.launch import Program
 from mmaemu.cuda.modules import Gpu
-from mmaemu.cuda.program import Program
+from mmaemu.cuda.views import Layout
 from mmaemu.plans.matmul import Operands, Plan
 
 _MOST_PROGRAMS = 4096
@@ -18,7 +19,7 @@ _programs: dict[tuple[Any, ...], Program] = {}
 
 def run_in_place(plan: Plan, operands: Operands[Any], backend: str, kind: DeviceKind, place: Any, index: int) -> Any:
     stream, bases = kind.stream(place), [0] * len(operands)
-    layouts: list[call.Layout] = [None] * len(operands)
+    layouts: list[Layout | None] = [None] * len(operands)
     for slot, array in enumerate(operands):
         if array is not None:
             bases[slot], layouts[slot] = kind.pointer(array, stream), (array.shape, kind.strides(array))
@@ -34,7 +35,7 @@ def run_in_place(plan: Plan, operands: Operands[Any], backend: str, kind: Device
         if len(_programs) >= _MOST_PROGRAMS:
             _programs.clear()
         _programs[key] = program
-    return call.run(program, bases, plan.shape, plan.out, kind, place, index, stream, operands)
+    return program.run(bases, plan.shape, plan.out, kind, place, index, stream, operands)
 
 
 def run_from_host(plan: Plan, operands: Operands[Codes], backend: str) -> Codes:

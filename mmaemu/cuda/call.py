@@ -2,56 +2,59 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from itertools import permutations
 from math import prod
-from typing import Any
 
-from mmaemu.arithmetic.formats import E4M3, FP32, Codes, Format
+from mmaemu.arithmetic.epilogue import Epilogue
+from mmaemu.arithmetic.formats import FP32, Codes
 from mmaemu.arithmetic.order import Order
 from mmaemu.arithmetic.steps import Aligned
-from mmaemu.arrays.kind import DeviceKind, Strides
 from mmaemu.cuda import memory
-from mmaemu.cuda.driver import current_index, make_wait, on_device
-from mmaemu.cuda.job import Job, Slot, View, row_major
+from mmaemu.cuda.driver import on_device
+from mmaemu.cuda.job import Job, Slot, view_of
 from mmaemu.cuda.kernel import Kernel
+from mmaemu.cuda.kernels.copy_codes import COPY_CODES
+from mmaemu.cuda.kernels.epilogue import arrays_read
+from mmaemu.cuda.launch import Program
 from mmaemu.cuda.modules import Gpu
-from mmaemu.cuda.program import Program, elementwise, matmul_program
-from mmaemu.plans.matmul import Operands, Plan, Shape
+from mmaemu.cuda.program import ending_program, matmul_program
+from mmaemu.cuda.views import Layout, View, row_major
+from mmaemu.plans.matmul import Operands, Plan
 
-Layout = tuple[Shape, Strides] | None
 Chooser = Callable[[Job], Kernel]
 
 _FILLS_A_MULTIPROCESSOR = 1 << 15  # outputs
 
 
 def plan_program(
-    plan: Plan, layouts: Sequence[Layout], aligned: tuple[bool, bool], choose: Chooser, gpu: Gpu
+    plan: Plan,
+    layouts: Sequence[Layout | None],
+    aligned: tuple[bool, bool],
+    choose: Chooser,
+    gpu: Gpu,
+    out: Layout | None = None,
 ) -> Program:
-    job = _job(plan, layouts)
-    if not prod(plan.shape) or (plan.keeps_c and Slot.C in job.views):
-        return elementwise("copy_c", job, gpu)
+    """`layouts` are those of `Operands`. The result is row-major, unless `out` says otherwise."""
+    job = _job(plan, [*layouts, out or (plan.shape, row_major(plan.shape))])
+    if not prod(plan.shape):
+        return Program(())
+    if plan.keeps_c and Slot.C in job.views:
+        return COPY_CODES.over(
+            job.shape, gpu, x=job.per_output(Slot.C), out=job.per_output(Slot.OUT), size=job.out.size
+        )
+    if not plan.k:
+        return ending_program(job, plan.arithmetic.acc, gpu)
     if _parts_may_be_runs(plan, gpu):
-        in_runs = replace(job, order=Order(plan.k, plan.k, run=job.order.stretch), c_starts_chain=Slot.C in job.views)
+        in_runs = replace(
+            job,
+            order=Order(plan.k, plan.k, run=job.order.stretch),
+            epilogue=replace(job.epilogue, promotion=Epilogue().promotion),
+            c_starts_chain=Slot.C in job.views,
+        )
         kernel = choose(in_runs.merged())
-        if not in_runs.c_starts_chain or kernel.holds_any_c or kernel.restores_totals:
+        if not in_runs.c_starts_chain or kernel.lets_c_start_a_run:
             return matmul_program(in_runs, kernel, aligned, gpu)
     return matmul_program(job, choose(job.merged()), aligned, gpu)
-
-
-def run(program: Program, bases: list[int], shape: Shape, out: Format, kind: DeviceKind, place: Any, index: int,
-        stream: int, inputs: Sequence[Any], constant: float = 0.0) -> Any:  # fmt: skip
-    """Allocate the result and the scratch memory from the caller's library, and queue the program on its stream."""
-    result = kind.empty(shape, out, place)
-    if not program.launches:
-        return result
-    scratch = kind.empty((program.scratch_bytes,), E4M3, place) if program.scratch_bytes else None
-    bases = [*bases, kind.pointer(result, stream), 0 if scratch is None else kind.pointer(scratch, stream)]
-    if current_index() == index:  # the usual case, spared the context manager's cost
-        program.enqueue(bases, stream, constant)
-    else:
-        with on_device(index):
-            program.enqueue(bases, stream, constant)
-    return kind.hand_over(result, (inputs, scratch), partial(make_wait, index, stream))
 
 
 def upload(operands: Operands[Codes], place: memory.Place) -> Operands[memory.DeviceArray]:
@@ -67,22 +70,29 @@ def prepare(
     bases = [0 if array is None else array.memory.address for array in operands]
     with on_device(gpu.index):
         program = plan_program(plan, layouts, (True, True), choose, gpu)
-    return lambda: run(program, bases, plan.shape, plan.out, memory.KIND, place, *place, operands)
+    return lambda: program.run(bases, plan.shape, plan.out, memory.KIND, place, *place, operands)
 
 
-def _job(plan: Plan, layouts: Sequence[Layout]) -> Job:
-    arithmetic, scaling, bias = plan.arithmetic, plan.epilogue, plan.bias or FP32
-    if arithmetic.a.size != arithmetic.b.size or (scaling.rows * scaling.columns).bit_count() != 1:
+def _job(plan: Plan, layouts: Sequence[Layout | None]) -> Job:
+    arithmetic, epilogue, bias = plan.arithmetic, plan.epilogue, plan.bias or FP32
+    if arithmetic.a.size != arithmetic.b.size or (epilogue.rows * epilogue.columns).bit_count() != 1:
         raise ValueError(
             "on a GPU, a and b need codes of one width, and a scale 2^n rows or columns; pass backend='cpu'"
         )
     sizes = (arithmetic.a.size, arithmetic.b.size, arithmetic.acc.size, 1, 1, 4, 4, bias.size, 4, plan.out.size)
     views = {
-        slot: View.of(slot, *layout, size, len(plan.batch))
-        for slot, layout, size in zip(Slot, [*layouts, (plan.shape, row_major(plan.shape))], sizes, strict=False)
+        slot: view_of(slot, layout, size, len(plan.batch))
+        for slot, layout, size in zip(Slot, layouts, sizes, strict=True)
         if layout
     }
-    return Job(plan.shape, views, _walkable(plan), scaling, arithmetic.a, bias, plan.out)
+    for name in arrays_read((*(epilogue.promotion if plan.order.run else ()), *epilogue.ending)):
+        if Slot[name.upper()] not in views:
+            raise ValueError(f"the epilogue reads {name!r}, which the call lacks")
+    # The kernels fetch both sides' scales if a stage reads either, so one that is absent must still have an address.
+    for slot, other in permutations((Slot.SCALE_A, Slot.SCALE_B)):
+        if other in views and slot not in views:
+            views[slot] = View(int(other), (0,) * (len(plan.shape) + 1))
+    return Job(plan.shape, views, _walkable(plan), epilogue, arithmetic.a.size, bias, plan.out)
 
 
 def _walkable(plan: Plan) -> Order:
@@ -100,6 +110,8 @@ def _parts_may_be_runs(plan: Plan, gpu: Gpu) -> bool:
     Parts added first to last are runs promoted into a total from +0, since an Aligned step never gives -0.
     """
     order = plan.order
-    first_to_last = order.parts > 1 and order.stretch * order.parts >= order.k and not (order.run or order.pairwise)
+    contiguous = order.parts > 1 and order.stretch * order.parts >= order.k and not order.run
     fills_the_gpu = prod(plan.shape) >= _FILLS_A_MULTIPROCESSOR * gpu.device.multiprocessors
-    return first_to_last and fills_the_gpu and isinstance(plan.arithmetic.step, Aligned)
+    if not (contiguous and fills_the_gpu and isinstance(plan.arithmetic.step, Aligned)):
+        return False
+    return order.turns() == Order(order.k, order.stretch, order.parts).turns()

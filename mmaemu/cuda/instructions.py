@@ -58,9 +58,9 @@ def _first_arch(fmt: Format) -> int:
 
 
 @cache
-def native_form(arithmetic: Arithmetic, arch: int) -> tuple[str, int] | None:
-    """The instruction that computes `arithmetic` here, and how many slots along K each product then takes."""
-    for instruction in instructions_of(arch):
+def native_form(arithmetic: Arithmetic, arch: int, name: str | None = None) -> tuple[str, int] | None:
+    """The fastest instruction that computes `arithmetic` here, or the one named, and the slots that a product takes."""
+    for instruction in (each for each in instructions_of(arch) if name in (None, each.name)):
         own = instruction.arithmetic
         if own == arithmetic:
             return instruction.name, 1
@@ -97,21 +97,21 @@ template <class Word> INLINE void instruction(Word* d, uint4 a, u32 b0, u32 b1) 
 """
 
 
-def wgmma_source(name: str, formats: tuple[Format, Format, Format], columns: int, reads: bool = True) -> str:
+def wgmma_source(name: str, formats: tuple[Format, Format, Format], columns: int) -> str:
     """`name(d, a, b, adds)` for a 64 x `columns` tile, with both operands given by shared-memory descriptors.
 
-    The sum starts from d if it `adds`, which needs a wrapper that `reads` it, and otherwise from +0.
+    The sum starts from d if it `adds`, and otherwise from +0.
     """
     words, constraint = (columns // 4, "r") if formats[2] == FP16 else (columns // 2, "f")
     a, b, acc = _ptx_types(*formats)
     shape = f"m64n{columns}k{INSTRUCTION_BYTES // formats[0].size}"
     not_transposed = ", 0, 0" if formats[0].size == 2 else ""
     return f"""
-template <class Word> INLINE void {name}(Word* d, u64 a, u64 b, bool adds = {int(reads)}) {{
+template <class Word> INLINE void {name}(Word* d, u64 a, u64 b, bool adds = true) {{
   asm volatile("{{ .reg .pred adds; setp.ne.u32 adds, %{words + 2}, 0; "
                "wgmma.mma_async.sync.aligned.{shape}.{acc}.{a}.{b} {_registers(*range(words))}, "
                "%{words}, %{words + 1}, adds, 1, 1{not_transposed}; }}"
-               : {_accumulators(words, ("+" if reads else "=") + constraint)} : "l"(a), "l"(b), "r"((u32)adds));
+               : {_accumulators(words, "+" + constraint)} : "l"(a), "l"(b), "r"((u32)adds));
 }}
 """
 

@@ -1,21 +1,20 @@
-"""A kernel's one argument: where its arrays lie and what to do with them. It mirrors kernels/job.cuh."""
+"""A matmul's work: where its arrays lie and what to do with them. A matmul kernel takes it as its one argument."""
 
-import struct
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from math import prod
+from typing import Any
 
-from mmaemu.arithmetic.epilogue import Epilogue, MultiplyAdd, RoundTo, reads_scales
-from mmaemu.arithmetic.formats import FP32, FP64, Format
-from mmaemu.arithmetic.order import Order, ceil_div
+from mmaemu.arithmetic.epilogue import Epilogue, Stage, reads_scales
+from mmaemu.arithmetic.formats import FP32, Format
+from mmaemu.arithmetic.order import Order
+from mmaemu.cuda.kernels.epilogue import ENDING, PROMOTION, USUAL_PROMOTIONS
+from mmaemu.cuda.structs import FORMAT, I64, INT, Repeated, Struct
+from mmaemu.cuda.views import AXES, RESULT, STRIDED, Layout, View, Work
 from mmaemu.plans.matmul import Shape
-
-BATCH_AXES = 3
 
 
 class Slot(IntEnum):
-    """The fields of `Operands`, then the arrays that a call makes."""
+    """The fields of `Operands`, and the output."""
 
     A = 0
     B = 1
@@ -26,140 +25,122 @@ class Slot(IntEnum):
     SCALE_B = 6
     BIAS = 7
     SCALE_RESULT = 8
-    OUT = 9
-    SCRATCH = 10
+    OUT = RESULT
 
 
 OF_A = (Slot.A, Slot.BLOCK_A, Slot.SCALE_A)
 OF_B = (Slot.B, Slot.BLOCK_B, Slot.SCALE_B)
 
 
-@dataclass(frozen=True)
-class View:
-    """Byte strides along the batch axes, M, N and K, at `offset` from the address of array `base`."""
-
-    base: Slot
-    strides: Shape
-    offset: int = 0
-
-    @classmethod
-    def of(cls, slot: Slot, shape: Shape, strides: Shape, size: int, batch_axes: int) -> "View":
-        """An array as `Operands` describes it, given its element strides. Axes of length 1 broadcast."""
-        steps = [0 if length == 1 else stride * size for length, stride in zip(shape, strides, strict=True)]
-        *batch, row, column = [0] * (batch_axes + 2 - len(steps)) + steps
-        mnk = (row, 0, column) if slot in OF_A else (0, column, row) if slot in OF_B else (row, column, 0)
-        return cls(slot, (*batch, *mnk))
-
-
-def row_major(shape: Shape) -> Shape:
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+def view_of(slot: Slot, layout: Layout, size: int, batch_axes: int) -> View:
+    """An array as `Operands` describes it, with strides along the batch axes, M, N and K."""
+    *batch, row, column = View.of(slot, layout, size, batch_axes + 2).strides
+    mnk = (row, 0, column) if slot in OF_A else (0, column, row) if slot in OF_B else (row, column, 0)
+    return View(int(slot), (*batch, *mnk))
 
 
 @dataclass(frozen=True)
-class Job:
-    """Work on an output of `shape`: batch axes, M and N. The view in the SCRATCH slot holds the parts' results."""
+class Job(Work):
+    """Work on an output of `shape`: batch axes, M and N. Batch axes that share b are merged into M."""
 
-    shape: Shape
-    views: dict[Slot, View]
     order: Order = field(default=Order(0, 1))
     epilogue: Epilogue = field(default=Epilogue())
-    source: Format = FP32
+    code_size: int = 1
     bias: Format = FP32
     out: Format = FP32
     c_starts_chain: bool = False
     whole_chunks: bool = False
     b_across: bool = False
     part_stride: int = 0
+    whole: int = field(default=1, kw_only=True)  # N is never merged, though it may be cut
 
-    def merged(self) -> "Job":
-        """The same work with as few batch axes as its strides allow. Batch axes that share b join M."""
-        job = self
-        for axis in reversed(range(len(self.shape) - 2)):
-            outer, inner = job.shape[axis : axis + 2]
-            strides = {slot: view.strides[axis : axis + 2] for slot, view in job.views.items()}
-            joins_rows = axis == len(job.shape) - 3
-            may_join = not joins_rows or (
-                job.epilogue.rows == 1 and not any(strides[slot][0] for slot in OF_B if slot in strides)
-            )
-            if outer == 1 or (may_join and all(far == near * inner for far, near in strides.values())):
-                job = job._joined(axis, dropped=axis)
-            elif may_join and inner == 1:
-                job = job._joined(axis, dropped=axis + 1)
-        return job
+    @property
+    def promotion(self) -> tuple[Stage, ...]:
+        return self.epilogue.promotion if self.order.run else Epilogue().promotion
 
-    def _joined(self, axis: int, dropped: int) -> "Job":
-        """Make one axis of this one and the next, with the strides of the one that is not `dropped`."""
-        views = {
-            slot: replace(view, strides=view.strides[:dropped] + view.strides[dropped + 1 :])
-            for slot, view in self.views.items()
-        }
-        shape = (*self.shape[:axis], self.shape[axis] * self.shape[axis + 1], *self.shape[axis + 2 :])
-        return replace(self, shape=shape, views=views)
+    @property
+    def scale_shifts(self) -> tuple[int, int]:
+        return self.epilogue.rows.bit_length() - 1, self.epilogue.columns.bit_length() - 1
 
-    def pieces(self, fits: Callable[["Job"], bool]) -> Iterator["Job"]:
-        """Independent pieces of the output, halved until each `fits` and has few enough batch axes."""
-        job = self.merged()
-        granules = job._granules()
-        counts = [ceil_div(length, granule) for length, granule in zip(job.shape, granules, strict=True)]
-        if (len(job.shape) <= BATCH_AXES + 2 and fits(job)) or max(counts) == 1:
-            yield job
-            return
-        axis = 0 if len(counts) > 2 else max((0, 1), key=lambda side: (counts[side] > 1, job.shape[side]))
-        middle = (1 << (counts[axis] - 1).bit_length() - 1) * granules[axis]
-        yield from job._cut(axis, 0, middle).pieces(fits)
-        yield from job._cut(axis, middle, job.shape[axis]).pieces(fits)
+    def per_output(self, slot: Slot) -> View | None:
+        """With strides along the batch axes, M and N."""
+        view = self.views.get(slot)
+        return view and replace(view, strides=view.strides[:-1])
+
+    def per_line(self, slot: Slot) -> View | None:
+        """With strides along the batch axes, from one row of a or column of b to the next, and along K."""
+        if slot not in self.views:
+            return None
+        *batch, along_m, along_n, along_k = self.views[slot].strides
+        return replace(self.views[slot], strides=(*batch, along_m + along_n, along_k))
+
+    def ending_fields(self) -> dict[str, Any]:
+        arrays = {"bias": self.per_output(Slot.BIAS), "scale_result": self.per_output(Slot.SCALE_RESULT)}
+        return arrays | {"bias_format": self.bias, "count": len(self.epilogue.ending), "stages": self.epilogue.ending}
+
+    def _may_join(self, axis: int) -> bool:
+        shares_b = not any(self.views[slot].strides[axis] for slot in OF_B if slot in self.views)
+        return axis < len(self.shape) - 3 or (self.epilogue.rows == 1 and shares_b)
 
     def _granules(self) -> Shape:
         return (*[1] * (len(self.shape) - 2), self.epilogue.rows, self.epilogue.columns)
 
-    def _cut(self, axis: int, start: int, stop: int) -> "Job":
-        def moved(slot: Slot, view: View) -> View:
-            index = start // self._granules()[axis] if slot in (Slot.SCALE_A, Slot.SCALE_B) else start
-            return replace(view, offset=view.offset + index * view.strides[axis])
-
-        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
-        return replace(self, shape=shape, views={slot: moved(slot, view) for slot, view in self.views.items()})
-
-    def packed(self) -> bytes:
-        """The bytes of the C++ struct that follow its addresses and its constant."""
-        order, scaling, padding = self.order, self.epilogue, BATCH_AXES + 2 - len(self.shape)
-        strides = []
-        for slot in Slot:
-            *batch, m, n, k = self.views[slot].strides if slot in self.views else [0] * (len(self.shape) + 1)
-            strides += [*[0] * padding, *batch, *((m, k) if slot in OF_A else (n, k) if slot in OF_B else (m, n))]
-        numbers = (
-            *[1] * padding,
-            *self.shape,
-            *(order.k, min(order.stretch, max(order.k, 1)), order.parts, order.run or 0, order.pairwise),
-            self.c_starts_chain,
-            self.whole_chunks,
-            self.b_across,
-            *_epilogue_fields(scaling),
-            *(count.bit_length() - 1 for count in (scaling.rows, scaling.columns)),
-        )
-        formats = (number for fmt in (self.source, self.bias, self.out) for number in format_fields(fmt))
-        return _FIXED.pack(*strides, self.part_stride, *numbers, *formats)
+    def _index_in(self, key: Slot, axis: int, start: int) -> int:
+        return start // self._granules()[axis] if key in (Slot.SCALE_A, Slot.SCALE_B) else start
 
 
-def _epilogue_fields(epilogue: Epilogue) -> tuple[int, int, int]:
-    """`scale_order`, `per_run` and `addend` of job.cuh."""
-    if any(isinstance(stage, RoundTo) for stage in epilogue.ending):
-        raise ValueError("the GPU kernels do not round twice; pass backend='cpu'")
-    stages = [stage for stage in (*epilogue.promotion, *epilogue.ending) if isinstance(stage, MultiplyAdd)]
-    scaled = [stage for stage in stages if reads_scales((stage,))] or [MultiplyAdd("ab", "+0")]
-    reduced = epilogue.ending[:1] == (MultiplyAdd(addend="+0"),)
-    addend = 3 if reduced else ("+0", "-0", "bias", "total").index(scaled[-1].addend) % 3
-    return ("ab", "a", "b").index(scaled[0].factor), reads_scales(epilogue.promotion), addend
+def _job_fields(job: Job) -> dict[str, Any]:
+    *batch, m, n = job.shape
+    order = job.order
+    return {
+        "codes": (job.per_line(Slot.A), job.per_line(Slot.B)),
+        "block_scales": (job.per_line(Slot.BLOCK_A), job.per_line(Slot.BLOCK_B)),
+        "scales": (job.per_line(Slot.SCALE_A), job.per_line(Slot.SCALE_B)),
+        "c": job.per_output(Slot.C),
+        "out": job.per_output(Slot.OUT),
+        "part_stride": job.part_stride,
+        "batch": (*[1] * (AXES - len(job.shape)), *batch),
+        "m": m,
+        "n": n,
+        "k": order.k,
+        "stretch": min(order.stretch, order.k),
+        "parts": order.parts,
+        "run": order.run or 0,
+        "c_starts_chain": job.c_starts_chain,
+        "whole_chunks": job.whole_chunks,
+        "b_across": job.b_across,
+        "promotion": job.promotion if job.promotion in USUAL_PROMOTIONS else "own",
+        "scales_each_run": reads_scales(job.promotion),
+        "scales_at_end": reads_scales(job.epilogue.ending),
+        "scale_shifts": job.scale_shifts,
+        "out_format": job.out,
+        "ending": job.ending_fields(),
+    }
 
 
-_FIXED = struct.Struct(f"{len(Slot) * (BATCH_AXES + 2)}q q {BATCH_AXES + 15}i" + " 8i I f" * 3)
-ARGUMENT = struct.Struct(f"{len(Slot)}Q d {_FIXED.size}s")
-
-
-def format_fields(fmt: Format) -> tuple[float, ...]:
-    """The fields of `Format` in kernels/formats.cuh. Of float64, kernels need only the size."""
-    if fmt == FP64:
-        return (fmt.size, *[0] * 9)
-    specials = ("ieee", "nan", "fnuz", "none").index(fmt.specials)
-    widths = (fmt.size, int(fmt.signed), fmt.exponent_bits, fmt.fraction_bits, fmt.ignored_bits)
-    return (*widths, fmt.bias, specials, fmt.min_exponent, fmt.nan_code or 0, fmt.largest)
+JOB = Struct(
+    "Job",
+    _job_fields,
+    codes=Repeated(STRIDED, 2),  # each such pair is of a, then of b
+    block_scales=Repeated(STRIDED, 2),
+    scales=Repeated(STRIDED, 2),
+    c=STRIDED,
+    out=STRIDED,
+    part_stride=I64,  # from one part's results to the next's
+    batch=Repeated(INT, AXES - 2),
+    m=INT,
+    n=INT,
+    k=INT,
+    stretch=INT,
+    parts=INT,
+    run=INT,  # 0 for none
+    c_starts_chain=INT,  # c goes into the first run, not into the total
+    whole_chunks=INT,  # both operands can be read in aligned 16-byte chunks
+    b_across=INT,  # b is read instead in aligned words that run across its columns
+    promotion=PROMOTION,
+    scales_each_run=INT,
+    scales_at_end=INT,
+    scale_shifts=Repeated(INT, 2),  # 2^shift neighbouring lines share a scale
+    out_format=FORMAT,
+    ending=ENDING,
+)

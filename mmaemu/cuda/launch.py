@@ -124,7 +124,7 @@ class Operation:
 
         views = {key: view for key, view in fields.items() if isinstance(view, View)}
         padded = {key: View(view.base, (0, *view.strides), view.offset) for key, view in views.items()}
-        work = Work((1, *shape), padded, whole)
+        work = Work((1, *shape), padded, whole=whole)
         pieces = work.pieces(lambda piece: threads(piece) <= MOST_ELEMENTS) if threads(work) else ()
         launches = (
             self.launch(gpu, ceil_div(threads(piece), THREADS), THREADS, 0, **fields | piece.views, extent=piece.shape)

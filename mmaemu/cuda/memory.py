@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from mmaemu.arithmetic.formats import Codes, Format
 from mmaemu.arrays import kind_of, register
 from mmaemu.arrays.kind import DeviceKind, Strides
+from mmaemu.arrays.numpy_kind import once_each
 from mmaemu.cuda import transfer
 from mmaemu.cuda.driver import bindings, check, device_info, on_device
-from mmaemu.cuda.job import row_major
+from mmaemu.cuda.views import row_major
 from mmaemu.plans.matmul import Shape
 
 _KEPT_BYTES = 256 << 20  # of freed memory, for the next call
@@ -82,10 +83,9 @@ class DeviceArray:
     @classmethod
     def from_numpy(cls, array: NDArray[Any], device: int = 0, stream: int = 0) -> "DeviceArray":
         """Copy an array over, keeping the order of its axes in memory. Broadcast axes stay broadcast."""
-        codes = kind_of(array).to_codes(array)
-        once_each = codes[(*(slice(None if stride else 1) for stride in codes.strides), ...)]
-        outermost_first = np.argsort([-abs(stride) for stride in once_each.strides], kind="stable")
-        dense = np.asarray(once_each.transpose(outermost_first), order="C")
+        codes = once_each(kind_of(array).to_codes(array))
+        outermost_first = np.argsort([-abs(stride) for stride in codes.strides], kind="stable")
+        dense = np.asarray(codes.transpose(outermost_first), order="C")
         copy = cls.empty(dense.shape, array.dtype.newbyteorder("="), Place(device, stream))
         with on_device(device):
             transfer.to_device(copy.memory.address, dense.ctypes.data, dense.nbytes, stream)

@@ -9,22 +9,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mmaemu.arithmetic.formats import Format
 from mmaemu.arithmetic.order import Order
 from mmaemu.arrays import kind_of
 from mmaemu.cuda import call, selection
 from mmaemu.cuda.driver import device_info, on_device
 from mmaemu.cuda.instructions import Instruction, instructions_of
-from mmaemu.cuda.job import Job, Slot, View
-from mmaemu.cuda.ladders import native_ladder
+from mmaemu.cuda.kernel import Kernel
+from mmaemu.cuda.kernels.compare import COMPARE
+from mmaemu.cuda.kernels.count_up import COUNT_UP
+from mmaemu.cuda.launch import Program
 from mmaemu.cuda.memory import DeviceArray, Place
+from mmaemu.cuda.methods import METHODS
 from mmaemu.cuda.modules import Gpu
-from mmaemu.cuda.program import elementwise
+from mmaemu.cuda.structs import PerCall
+from mmaemu.cuda.views import MOST_ELEMENTS, View
 from mmaemu.plans.matmul import Operands, Plan
 
 __all__ = ["Differences", "Instruction", "compare", "compare_every_c", "instructions", "run"]
 
-_MOST_COMPARED = 1 << 30
+_MOST_COMPARED = MOST_ELEMENTS  # one launch, within which `compare` counts its index
 
 
 class Differences(NamedTuple):
@@ -54,9 +57,13 @@ def compare_every_c(instruction: Instruction, a: NDArray[Any], b: NDArray[Any]) 
     plan, operands = _upload(instruction, a, b, np.zeros((), instruction.acc.dtype))
     c = DeviceArray.empty(plan.shape, instruction.acc.dtype, Place(instruction.index))
     comparison = _comparison(instruction, plan, operands._replace(c=c))
+    size = instruction.acc.size
+    count_up = COUNT_UP.over(
+        plan.shape, Gpu.of(instruction.index), out=View.dense(0, plan.shape, size), size=size, first=PerCall(1)
+    )
     outputs, count, first = 0, 0, None
     for start in range(0, 1 << instruction.acc.bits, prod(plan.shape)):
-        _over_elements("count_up", {Slot.OUT: c}, instruction.acc, start)
+        _enqueue(count_up, instruction.index, c, start)
         differing, index = comparison()
         if differing and first is None:
             first = ((start + index) % (1 << instruction.acc.bits), *_place_of(index, plan))
@@ -76,7 +83,8 @@ def _upload(instruction: Instruction, a: Any, b: Any, c: Any) -> tuple[Plan, Ope
 
 
 def _on_hardware(instruction: Instruction, plan: Plan, operands: Operands[DeviceArray]) -> Callable[[], DeviceArray]:
-    smallest = native_ladder(plan.arithmetic, instruction.name)[-1]
+    method, arch = METHODS[instruction.name.replace(".", "_")], device_info(instruction.index).arch
+    smallest = Kernel(method, plan.arithmetic, method.tiles(plan.arithmetic, arch)[-1])
     return call.prepare(plan, operands, lambda job: smallest, Gpu.of(instruction.index))
 
 
@@ -87,24 +95,22 @@ def _comparison(instruction: Instruction, plan: Plan, operands: Operands[DeviceA
     gpu = Gpu.of(instruction.index)
     hardware = _on_hardware(instruction, plan, operands)
     model = call.prepare(plan, operands, partial(selection.choose, "plain", plan.arithmetic, gpu), gpu)
+    size = instruction.acc.size
+    x, y = (View.dense(base, plan.shape, size) for base in (0, 1))
+    compare = COMPARE.over(plan.shape, gpu, x=x, y=y, tally=PerCall(2), size=size)
 
     def differences() -> tuple[int, int]:
         tally = DeviceArray.from_numpy(np.array([0, _MOST_COMPARED], np.uint32), instruction.index)
-        _over_elements("compare", {Slot.C: hardware(), Slot.BIAS: model(), Slot.OUT: tally}, instruction.acc)
+        _enqueue(compare, instruction.index, hardware(), model(), tally)
         count, first = tally.numpy().tolist()
         return count, first
 
     return differences
 
 
-def _over_elements(entry: str, arrays: dict[Slot, DeviceArray], fmt: Format, constant: float = 0) -> None:
-    """Run a support kernel over the first array's elements, in the order in which they lie in memory."""
-    first = next(iter(arrays.values()))
-    index = first.memory.place.device
-    job = Job((1, prod(first.shape)), {slot: View(slot, (0, fmt.size, 0)) for slot in arrays}, source=fmt, out=fmt)
-    bases = [arrays[slot].memory.address if slot in arrays else 0 for slot in Slot]
+def _enqueue(program: Program, index: int, *inputs: DeviceArray | int) -> None:
     with on_device(index):
-        elementwise(entry, job, Gpu.of(index)).enqueue(bases, 0, constant)
+        program.enqueue([each if isinstance(each, int) else each.memory.address for each in inputs], 0)
 
 
 def _place_of(index: int, plan: Plan) -> tuple[int, ...]:

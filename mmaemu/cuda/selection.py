@@ -14,19 +14,19 @@ from mmaemu.cuda.driver import DeviceInfo, bindings, check, device_info, elapsed
 from mmaemu.cuda.errors import NoCompilerError, SelfTestError
 from mmaemu.cuda.job import Job
 from mmaemu.cuda.kernel import Kernel
-from mmaemu.cuda.ladders import MAX_BLOCK, WHAT_THEY_SERVE, ladder
 from mmaemu.cuda.memory import Place
+from mmaemu.cuda.methods import MAX_BLOCK, kernels_of, scope_of
 from mmaemu.cuda.modules import Gpu
 from mmaemu.cuda.program import thread_blocks
 from mmaemu.cuda.source import kernel_source
-from mmaemu.plans.matmul import FAMILIES, Operands, Plan
+from mmaemu.plans.matmul import FAMILIES, FAMILY_RANKS, Operands, Plan
 from mmaemu.runtime import cache
 from mmaemu.runtime.once import once
 
 
 def families(arithmetic: Arithmetic, index: int = 0) -> tuple[str, ...]:
     """The kernel families that can compute this arithmetic on a device, fastest first."""
-    return tuple(family for family in reversed(FAMILIES) if ladder(family, arithmetic, device_info(index).arch))
+    return tuple(family for family in reversed(FAMILIES) if kernels_of(family, arithmetic, device_info(index).arch))
 
 
 def require_family(family: str, arithmetic: Arithmetic, index: int) -> None:
@@ -34,7 +34,7 @@ def require_family(family: str, arithmetic: Arithmetic, index: int) -> None:
         raise ValueError(f"on a GPU, a block holds at most {MAX_BLOCK} products; pass backend='cpu' for this preset")
     if family in FAMILIES and family not in (able := families(arithmetic, index)):
         raise ValueError(
-            f"backend {family!r} serves only {WHAT_THEY_SERVE[family]}, not {arithmetic.a} x {arithmetic.b} into "
+            f"backend {family!r} serves only {scope_of(family)}, not {arithmetic.a} x {arithmetic.b} into "
             f"{arithmetic.acc} on this preset; on the {device_info(index).name}, "
             f"use 'auto' or {' or '.join(map(repr, able))}"
         )
@@ -44,13 +44,14 @@ def choose(backend: str, arithmetic: Arithmetic, gpu: Gpu, job: Job) -> Kernel:
     """A named family's kernel or an error; for "auto" and "cuda", the fastest that has passed its self-test."""
 
     def tested(family: str) -> Kernel:
-        kernel = best_tile(ladder(family, arithmetic, gpu.device.arch), job, gpu.device)
+        kernel = best_tile(kernels_of(family, arithmetic, gpu.device.arch), job, gpu.device)
         selftest.require_pass(kernel, gpu)
         return kernel
 
     if backend in FAMILIES:
         return tested(backend)
-    for rivals in (("native",), ("tensor", "fma")):
+    *faster, (slowest,) = FAMILY_RANKS
+    for rivals in faster:
         usable = []
         for family in (family for family in rivals if family in families(arithmetic, gpu.index)):
             try:
@@ -61,7 +62,7 @@ def choose(backend: str, arithmetic: Arithmetic, gpu: Gpu, job: Job) -> Kernel:
         if usable:
             # Which of these is faster depends on the GPU's ratio of tensor cores to CUDA cores.
             return usable[0] if len(usable) == 1 else min(usable, key=lambda kernel: _time(kernel, job, gpu))
-    return tested("plain")
+    return tested(slowest)
 
 
 def best_tile(kernels: tuple[Kernel, ...], job: Job, device: DeviceInfo) -> Kernel:
@@ -75,7 +76,7 @@ def _load(kernel: Kernel, job: Job, device: DeviceInfo) -> float:
         return inf
     blocks = ceil_div(thread_blocks(job, kernel), device.multiprocessors)
     at_once = min(blocks, room) if tile.resident > 1 else blocks
-    return blocks * max(tile.crowd / at_once, 1) * tile.m * tile.n
+    return blocks * max(tile.blocks_to_fill / at_once, 1) * tile.m * tile.n
 
 
 def _time(kernel: Kernel, job: Job, gpu: Gpu) -> float:

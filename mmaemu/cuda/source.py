@@ -5,16 +5,16 @@ import re
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.resources import files
+from typing import assert_never
 
 from mmaemu.arithmetic.blocks import NO_FLOOR
-from mmaemu.arithmetic.formats import BF16, E8M0, FP16, FP32, Format
-from mmaemu.arithmetic.steps import Aligned, Arithmetic, Exact, Grouped, LateAdd, Pairwise, Staged
-from mmaemu.cuda.instructions import mma_sync_source, wgmma_source
-from mmaemu.cuda.job import ARGUMENT, format_fields
+from mmaemu.arithmetic.formats import E8M0
+from mmaemu.arithmetic.steps import Aligned, Arithmetic, Exact, FmaChain, Grouped, LateAdd, Pairwise, Staged
+from mmaemu.cuda.job import JOB
 from mmaemu.cuda.kernel import Kernel
+from mmaemu.cuda.kernels.epilogue import own_promotion_source
+from mmaemu.cuda.structs import FORMAT
 from mmaemu.cuda.views import EXTENT, STRIDED
-
-_STEPS = (Aligned, LateAdd, Grouped, Exact, Pairwise, Staged)
 
 
 @dataclass(frozen=True)
@@ -31,17 +31,13 @@ class Source:
 
 
 @cache
-def support_source() -> Source:
-    return assemble("support", {})
-
-
-@cache
 def kernel_source(kernel: Kernel) -> Source:
-    arithmetic = kernel.arithmetic
-    generated = {"config.cuh": _config(kernel), "instruction.cuh": '#include "ptx.cuh"' + _instructions(kernel)}
-    narrow = min(arithmetic.a.bits, arithmetic.b.bits) < 8
-    exact_arch = kernel.method.endswith("wgmma") or (kernel.method == "mma_sync" and narrow)
-    return assemble(kernel.method, generated, exact_arch)
+    method = kernel.method
+    generated = {
+        "generated/config.h": _config(kernel),
+        "generated/instructions.h": f'#include "ptx.cuh"{method.instructions(kernel)}',
+    }
+    return assemble(method.name, JOB.headers() | generated, method.exact_arch(kernel.arithmetic))
 
 
 @cache
@@ -60,34 +56,17 @@ def _files() -> dict[str, str]:
 
 def assemble(name: str, generated: dict[str, str], exact_arch: bool = False) -> Source:
     """kernels/NAME.cu with every #include filled in, once: that one text is both compiled and hashed."""
-    texts, included = _files() | STRIDED.headers() | EXTENT.headers() | generated, set()
-    texts["generated/Format.h"] = '#include "formats.cuh"'
+    texts, included = _files() | FORMAT.headers() | STRIDED.headers() | EXTENT.headers() | generated, set()
 
     def include(file: str) -> str:
         if file not in texts:
             raise FileNotFoundError(f"the {name} kernel needs {file}, which is neither in kernels/ nor generated")
-        if file in included or file == "generated/Specials.h":
+        if file in included:
             return ""
         included.add(file)
         return re.sub(r'#include "(.+)"', lambda found: include(found[1]), texts[file].replace("#pragma once", ""))
 
     return Source(name, include(f"{name}.cu"), exact_arch)
-
-
-def _instructions(kernel: Kernel) -> str:
-    """Wrappers for the instructions whose spelling depends on the formats or the tile."""
-    arithmetic, columns = kernel.arithmetic, kernel.tile.share[1]
-    match kernel.method:
-        case "mma_sync":
-            return mma_sync_source(arithmetic)
-        case "wgmma":
-            return wgmma_source("instruction", (arithmetic.a, arithmetic.b, arithmetic.acc), columns)
-        case "tensor_wgmma":
-            wrappers = {"add_fp16": (FP16, True), "add_bf16": (BF16, True), "start_bf16": (BF16, False)}
-            return "".join(
-                wgmma_source(name, (fmt, fmt, FP32), columns, reads) for name, (fmt, reads) in wrappers.items()
-            )
-    return ""
 
 
 def _config(kernel: Kernel) -> str:
@@ -101,51 +80,54 @@ def _config(kernel: Kernel) -> str:
         "ShareM": tile.share[0],
         "ShareN": tile.share[1],
         "Threads": kernel.workers,
-        "Stagers": tile.stagers,
+        "Producers": tile.producers,
         "WorkerRegisters": tile.registers[0],
-        "StagerRegisters": tile.registers[1],
+        "ProducerRegisters": tile.registers[1],
         "Buffers": tile.buffers,
         "HeaderBytes": kernel.header_bytes,
-        "HoldsAnyC": kernel.holds_any_c,
+        "Anchored": kernel.method.anchored,
         "HoldTotals": tile.hold_totals,
-        "RestoresTotals": kernel.restores_totals,
+        "HasOwnPromotion": kernel.own_promotion is not None,
         "FewRows": tile.few_rows,
         "ReadsAcross": kernel.reads_across,
-        "PanelBytes": kernel.panel_bytes,
+        "PanelBytes": kernel.method.panel_bytes(kernel),
         "ResidentBlocks": tile.resident,
         "Unroll": max(tile.unroll // arithmetic.step.block, 1),
-        "Spread": kernel.spread,
+        "Spread": tile.spread,
     }
     return "\n".join(
         [
-            '#include "job.cuh"',
-            f"enum Step {{ {', '.join(f'k{step.__name__}' for step in _STEPS)} }};",
             f"constexpr Step kStep = k{type(arithmetic.step).__name__};",
-            *(f"constexpr Format kFormat{role} = {_literal(fmt)};" for role, fmt in (formats | {"Bf16": BF16}).items()),
+            *(f"constexpr Format kFormat{role} = {FORMAT.literal(fmt)};" for role, fmt in formats.items()),
             *(f"constexpr int k{name} = {int(value)};" for name, value in numbers.items()),
-            f'static_assert(sizeof(Job) == {ARGUMENT.size}, "job.py and job.cuh must agree");',
+            own_promotion_source(kernel.own_promotion or ()),
         ]
     )
 
 
-def _literal(fmt: Format) -> str:
-    *integers, largest = format_fields(fmt)
-    return f"{{{', '.join(map(str, integers))}, {float(largest).hex()}f}}"
+# All steps' code is compiled together, so a step that lacks one of these gets a value that does nothing.
+_IDLE = {"Passes": 1, "Group": 1, "Lanes": 1, "SumBits": 0, "DropCBelow": -2 * NO_FLOOR}
 
 
 def _step_constants(arithmetic: Arithmetic) -> dict[str, int]:
-    """Every step's parameters. Those that a step lacks get values that do nothing."""
     step = arithmetic.step
+    own: dict[str, int] = {}
     match step:
         case Aligned():
             inner = step
-        case LateAdd() | Grouped():
-            inner = step.inner
+        case LateAdd():
+            inner, own = step.inner, {"Passes": step.passes}
+        case Grouped():
+            inner, own = step.inner, {"Group": step.group}
         case Staged():
             inner = Aligned(step.block // step.lanes, step.aligned_bits)
+            own = {"Lanes": step.lanes, "SumBits": step.sum_bits}
+            if step.drop_c_below is not None:
+                own["DropCBelow"] = step.drop_c_below
+        case Exact() | Pairwise() | FmaChain():
+            inner = Aligned(step.block, 23)  # unread: they align nothing
         case _:
-            inner = Aligned(step.block, 23)
-    drop_c_below = getattr(step, "drop_c_below", None)
+            assert_never(step)
     return {
         "Block": step.block,
         "InnerBlock": inner.block,
@@ -154,11 +136,7 @@ def _step_constants(arithmetic: Arithmetic) -> dict[str, int]:
         "ToNearest": inner.rounding == "nearest_even",
         "NoFloor": NO_FLOOR,
         "Floor": NO_FLOOR if inner.floor is None else inner.floor,
-        "Passes": getattr(step, "passes", 1),
-        "Group": getattr(step, "group", 1),
-        "Lanes": getattr(step, "lanes", 1),
-        "SumBits": getattr(step, "sum_bits", 0),
-        "DropCBelow": -2 * NO_FLOOR if drop_c_below is None else drop_c_below,
+        **(_IDLE | own),
         "MinExponentA": arithmetic.min_exponent(arithmetic.a),
         "MinExponentB": arithmetic.min_exponent(arithmetic.b),
         "ScaleBlock": arithmetic.scale_block,

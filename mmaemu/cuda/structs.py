@@ -41,14 +41,18 @@ FLOAT, DOUBLE, ADDRESS = Scalar("float", "f"), Scalar("double", "d"), Scalar("u8
 
 
 class Enum(Scalar):
-    """`members` gives the C++ name of each Python value that the kernel knows. Any other value is refused."""
+    """`members` gives the C++ name of each Python value that the kernel knows. Any other value is refused.
+
+    C++ also gets `kNAMECount`, so that it can assert that it handles them all.
+    """
 
     def __init__(self, name: str, members: Mapping[Any, str]) -> None:
         super().__init__(name, "i")
         self.members = members
 
     def headers(self) -> dict[str, str]:
-        return {f"generated/{self.name}.h": f"enum {self.name} : int {{ {', '.join(self.members.values())} }};"}
+        names = ", ".join([*self.members.values(), f"k{self.name}Count"])
+        return {f"generated/{self.name}.h": f"enum {self.name} : int {{ {names} }};"}
 
     def leaves(self, value: Hashable, offset: int) -> Iterator[Leaf]:
         if value not in self.members:

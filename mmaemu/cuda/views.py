@@ -1,7 +1,7 @@
 """Strided arrays as kernels see them, and how work over many axes is cut into pieces that one launch can take."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, Self
 
@@ -57,7 +57,7 @@ class Work:
 
     shape: Shape
     views: dict[Any, View]
-    whole: int = 0
+    whole: int = field(default=0, kw_only=True)
 
     def merged(self) -> Self:
         """The same work with as few axes as its strides allow."""
@@ -74,15 +74,21 @@ class Work:
     def pieces(self, fits: Callable[[Self], bool]) -> Iterator[Self]:
         """Independent pieces, halved until each `fits` and has few enough axes."""
         work = self.merged()
-        granules = work._granules()
-        counts = [ceil_div(length, granule) for length, granule in zip(work.shape, granules, strict=True)]
-        if (len(work.shape) <= AXES and fits(work)) or max(counts) == 1:
+        if (len(work.shape) <= AXES and fits(work)) or not (halves := work.halves()):
             yield work
             return
-        axis = 0 if len(counts) > 2 else max(range(len(counts)), key=lambda at: (counts[at] > 1, work.shape[at]))
+        for half in halves:
+            yield from half.pieces(fits)
+
+    def halves(self) -> tuple[Self, ...]:
+        """Merged work cut in two, or nothing if it cannot be cut."""
+        granules = self._granules()
+        counts = [ceil_div(length, granule) for length, granule in zip(self.shape, granules, strict=True)]
+        if max(counts) == 1:
+            return ()
+        axis = 0 if len(counts) > 2 else max(range(len(counts)), key=lambda at: (counts[at] > 1, self.shape[at]))
         middle = (1 << (counts[axis] - 1).bit_length() - 1) * granules[axis]
-        yield from work._cut(axis, 0, middle).pieces(fits)
-        yield from work._cut(axis, middle, work.shape[axis]).pieces(fits)
+        return self._cut(axis, 0, middle), self._cut(axis, middle, self.shape[axis])
 
     def _may_join(self, axis: int) -> bool:
         """Whether this axis and the next can be one, if their strides agree."""

@@ -14,7 +14,10 @@ from mmaemu.hardware.preset import Preset
 Array = TypeVar("Array")
 Shape = tuple[int, ...]
 
-FAMILIES = ("plain", "fma", "tensor", "native")  # of GPU kernels, slowest first
+# The families of GPU kernels, fastest first. Which of equal rank is faster depends on the card, so they are timed.
+# Each method's record names its family. They are listed here so that checking a backend's name loads no CUDA.
+FAMILY_RANKS = (("native",), ("tensor", "fma"), ("plain",))
+FAMILIES = tuple(family for rivals in FAMILY_RANKS for family in rivals)[::-1]  # slowest first
 
 
 class Operands(NamedTuple, Generic[Array]):

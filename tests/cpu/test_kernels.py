@@ -21,7 +21,7 @@ from mmaemu.library.scaling import Scaling, epilogue_of
 from mmaemu.plans.matmul import Operands
 from tests.support.cpu_cases import assert_agrees, codes, from_every_generator, plan_of, runnable_targets
 from tests.support.instructions import COVERING_INSTRUCTIONS, EXHAUSTIVE, instruction, instructions_of
-from tests.support.random_units import HOST_UNITS, SEED
+from tests.support.random_units import SEED, UNITS
 
 TARGETS = runnable_targets()
 
@@ -69,13 +69,11 @@ def test_a_processor_without_fma_gets_the_method_that_needs_none():
     assert [spec.method for spec in backend.candidates(SAMPLE[0].arithmetic, old)] == ["step_for_step"]
 
 
-@pytest.mark.parametrize("kind", HOST_UNITS)
+@pytest.mark.parametrize("kind", UNITS)
 @settings(max_examples=150 if EXHAUSTIVE else 6)
 @given(data=st.data(), target=st.sampled_from(list(TARGETS.values())), vectors=st.sampled_from([4, 2, 1]), seed=SEED)
 def test_custom_presets(kind, data, target, vectors, seed):
-    arithmetic = data.draw(
-        st.sampled_from(instructions_of(mmaemu.Preset("custom", data.draw(HOST_UNITS[kind]))))
-    ).arithmetic
+    arithmetic = data.draw(st.sampled_from(instructions_of(mmaemu.Preset("custom", data.draw(UNITS[kind]))))).arithmetic
     case = from_every_generator(arithmetic, 9, 2 * arithmetic.step.block + 1, 9, seed)
     assert_agrees(*case, data.draw(st.sampled_from(backend.candidates(arithmetic, target, vectors))))
 

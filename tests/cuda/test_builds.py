@@ -11,8 +11,9 @@ from importlib import metadata
 import pytest
 
 from mmaemu.cuda import CudaError, DeviceInfo, NoCompilerError, modules, nvrtc, prebuilt
-from mmaemu.cuda.ladders import ladder
-from mmaemu.cuda.source import Source, kernel_source, support_source
+from mmaemu.cuda.kernels.quantize import QUANTIZE
+from mmaemu.cuda.methods import kernels_of
+from mmaemu.cuda.source import Source, kernel_source
 from mmaemu.runtime import cache
 from tests.support import ROOT
 from tests.support.instructions import instruction
@@ -42,7 +43,7 @@ def image(monkeypatch, tmp_path):
 
 @pytest.fixture
 def own_fatbins(monkeypatch, tmp_path):
-    for name in ("manifest.json", "support.fatbin"):
+    for name in ("manifest.json", "quantize.fatbin"):
         shutil.copy(ROOT / "fatbins" / name, tmp_path)
     monkeypatch.setattr(prebuilt, "folder", lambda: tmp_path)
     prebuilt.entries.cache_clear()
@@ -61,23 +62,23 @@ def test_the_fatbins_are_those_of_todays_sources():
 @pytest.mark.parametrize("family", ["plain", "fma", "tensor"])
 @pytest.mark.parametrize("preset", ["hopper", "ada"])
 def test_e4m3_needs_no_compiler_on_any_card(image, preset, family, arch):
-    for kernel in ladder(family, instruction(preset, "e4m3").arithmetic, arch):
+    for kernel in kernels_of(family, instruction(preset, "e4m3").arithmetic, arch):
         assert image(kernel_source(kernel), arch, "fatbin")[:4] == b"\x50\xed\x55\xba"
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:99] + b"?" + data[100:], None])
 def test_a_damaged_fatbin_is_refused_with_the_remedy(image, own_fatbins, damage):
-    path = own_fatbins / "support.fatbin"
+    path = own_fatbins / "quantize.fatbin"
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
-    with pytest.raises(CudaError, match=r"support\.fatbin.*reinstall mmaemu"):
-        image(support_source())
+    with pytest.raises(CudaError, match=r"quantize\.fatbin.*reinstall mmaemu"):
+        image(QUANTIZE.source)
 
 
 @pytest.mark.parametrize("text", ["", "[]", json.dumps({"fatbins": [{}]})])
 def test_a_damaged_manifest_is_refused_with_the_remedy(image, own_fatbins, text):
     (own_fatbins / "manifest.json").write_text(text)
     with pytest.raises(CudaError, match=r"manifest.*reinstall mmaemu"):
-        image(support_source())
+        image(QUANTIZE.source)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +140,7 @@ def test_an_unwritable_cache_costs_only_time(monkeypatch, tmp_path):
     ids=str,
 )
 def test_kernels_that_are_not_shipped_compile_for_other_cards(family, arch, spec):
-    smallest = ladder(family, instruction(*spec).arithmetic, arch)[-1]
+    smallest = kernels_of(family, instruction(*spec).arithmetic, arch)[-1]
     cubin, report = nvrtc.compile_cubin(kernel_source(smallest), arch)
     assert cubin.startswith(b"\x7fELF")
     assert re.search(r"Used \d+ registers", report)
@@ -160,7 +161,7 @@ def test_the_assembler_of_driver_535_takes_the_ptx_of_a_newer_nvrtc(tmp_path, fa
     assembler = next(metadata.distributions(name="nvidia-cuda-nvcc-cu12"), None)
     if not (assembler and assembler.version.startswith("12.2.") and nvrtc.wheel_library(13)):
         pytest.skip("needs nvidia-cuda-nvcc-cu12 12.2, whose ptxas is that of driver 535, and nvidia-cuda-nvrtc")
-    source = kernel_source(ladder(family, instruction(*spec).arithmetic, arch)[-1])
+    source = kernel_source(kernels_of(family, instruction(*spec).arithmetic, arch)[-1])
     (tmp_path / "kernel.ptx").write_bytes(nvrtc.compiler(arch).image(source, arch, 12020).rstrip(b"\0"))
     ptxas = assembler.locate_file("nvidia/cuda_nvcc/bin/ptxas")
     subprocess.run([ptxas, "-arch", nvrtc.target(source, arch), "kernel.ptx"], cwd=tmp_path, check=True)

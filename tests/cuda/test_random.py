@@ -1,11 +1,16 @@
 """Random plans and random custom presets on the GPU, against the reference."""
 
+import numpy as np
 import pytest
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import mmaemu
 from mmaemu import cuda, reference
+from mmaemu.arithmetic.formats import FP32
+from mmaemu.arithmetic.order import Order
+from mmaemu.arithmetic.steps import Arithmetic, FmaChain
+from mmaemu.plans.matmul import Operands, Plan
 from mmaemu.testing import assert_bitwise_equal
 from tests.support.cpu_cases import from_every_generator
 from tests.support.instructions import EXHAUSTIVE, instruction, instructions_of
@@ -49,3 +54,12 @@ def test_custom_presets_that_the_fast_families_serve(block, bits, pair):
     arithmetic = instruction(preset, *pair).arithmetic
     assert {"tensor", "fma"} <= set(cuda.families(arithmetic))
     assert_every_family_agrees(*from_every_generator(arithmetic, 19, 200, 21))
+
+
+@pytest.mark.parametrize("step", [FmaChain(1), FmaChain(8), mmaemu.Exact(2)], ids=str)
+def test_float32_operands_keep_all_their_bits(step):
+    rng = np.random.default_rng(0)
+    a, b = (np.ldexp(rng.standard_normal(shape), rng.integers(-80, 3, shape)) for shape in ((19, 45), (45, 21)))
+    a[0], b[:, 0] = a[0] * 2.0**-70, b[:, 0] * 2.0**-62  # a sum that is subnormal
+    plan = Plan(Arithmetic(step, FP32, FP32, FP32), (), 19, 21, Order(45, 45), FP32)
+    assert_every_family_agrees(plan, Operands(*(each.astype(np.float32).view(np.uint32) for each in (a, b))))

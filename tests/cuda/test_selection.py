@@ -24,7 +24,7 @@ def used(monkeypatch):
     methods, matmul_program = [], call.matmul_program
 
     def spy(job, kernel, *others):
-        methods.append(kernel.method)
+        methods.append(kernel.method.name)
         return matmul_program(job, kernel, *others)
 
     monkeypatch.setattr(call, "matmul_program", spy)
@@ -69,7 +69,7 @@ def test_auto_takes_the_devices_own_instruction(used):
 @pytest.mark.usefixtures("no_native")
 @pytest.mark.parametrize("faster", ["tensor", "fma"])
 def test_auto_goes_by_the_times_measured_on_this_device(used, monkeypatch, faster):
-    monkeypatch.setattr(selection, "_time_per_output", lambda kernel, target: 1 if kernel.method == faster else 9)
+    monkeypatch.setattr(selection, "_time_per_output", lambda kernel, target: 1 if kernel.method.name == faster else 9)
     assert_bitwise_equal(mmaemu.matmul(A, B, backend="cuda"), WANT)
     assert used[-1] == faster
 

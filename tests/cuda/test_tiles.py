@@ -1,29 +1,21 @@
-"""Every tile of every ladder, whichever shape would choose it. Run this file under compute-sanitizer too."""
-
-import re
-from dataclasses import replace
+"""Every tile of every family, whichever shape would choose it. Run this file under compute-sanitizer too."""
 
 import numpy as np
 import pytest
 
-from mmaemu import generators, reference
+from mmaemu import generators
 from mmaemu.arithmetic.formats import BF16, E4M3, FP16, FP32
 from mmaemu.arithmetic.order import Order
 from mmaemu.cuda import call, device_info, program
-from mmaemu.cuda.ladders import ladder
-from mmaemu.cuda.memory import Place
-from mmaemu.cuda.modules import Gpu
-from mmaemu.cuda.source import kernel_source
 from mmaemu.library.scaling import Scaling, epilogue_of
-from mmaemu.plans.matmul import Operands, Plan
-from mmaemu.testing import assert_bitwise_equal
-from tests.support.cpu_cases import codes
+from mmaemu.plans.matmul import FAMILIES
+from tests.support.gpu_cases import case, check, codes, kernels_here
 from tests.support.instructions import instruction
 
 pytestmark = pytest.mark.gpu
 
 FP8 = [("hopper", "e4m3"), ("ada", "e4m3"), ("hopper", "e5m2", "e4m3"), ("ada", "e5m2")]
-LADDERS = [(family, spec) for family in ("tensor", "fma", "plain", "native") for spec in FP8] + [
+SERVED = [(family, spec) for family in FAMILIES for spec in FP8] + [
     ("native", ("hopper", "tf32")),
     ("native", ("hopper", "fp16", "fp16", "fp16")),
     ("native", ("hopper-mma-sync", "e4m3")),
@@ -31,12 +23,6 @@ LADDERS = [(family, spec) for family in ("tensor", "fma", "plain", "native") for
     ("plain", ("cdna3", "tf32")),
     ("plain", ("blackwell", "e4m3", "e2m1", "fp32", "e8m0", 32)),
 ]
-
-
-def case(each, name, m, k, n, **changes):
-    a, b, c, scales = generators.for_arithmetic(name, each.arithmetic, m, k, n)
-    plan = Plan(each.arithmetic, (), m, n, Order(k, k), each.arithmetic.acc)
-    return replace(plan, **changes), Operands(*map(codes, (a, np.asfortranarray(b), c, *(scales or ()))))
 
 
 def scaled(each, m, n, scaling, order, out, extras=False):
@@ -69,59 +55,31 @@ def ragged_cases(each, m, n):
         yield scaled(each, m, n, Scaling("a_first", addend="bias"), chain, E4M3, extras=True)
 
 
-def check(kernel, cases):
-    for plan, operands in cases:
-        if kernel.shared_bytes(bool(plan.order.run)) <= device_info().shared_memory:
-            got = call.prepare(plan, call.upload(operands, Place()), lambda job: kernel, Gpu.of(0))().numpy()
-            want = reference.run(plan, operands).view(plan.out.dtype)
-            assert_bitwise_equal(got, want, note=f"{kernel}, {plan.order}, {plan.epilogue}")
-
-
-def kernels_of(family, each):
-    kernels = ladder(family, each.arithmetic, device_info().arch)
-    return kernels or pytest.skip(f"this GPU does not have the instruction of {each}")
-
-
-@pytest.mark.parametrize(("family", "spec"), LADDERS, ids=lambda value: "_".join(map(str, np.atleast_1d(value))))
+@pytest.mark.parametrize(("family", "spec"), SERVED, ids=lambda value: "_".join(map(str, np.atleast_1d(value))))
 def test_ragged_shapes_orders_and_epilogues(family, spec):
     each = instruction(*spec)
-    for kernel in kernels_of(family, each):
-        check(kernel, ragged_cases(each, kernel.tile.m + 1, kernel.tile.n + 3))
+    check(kernels_here(family, each), lambda kernel: ragged_cases(each, kernel.tile.m + 1, kernel.tile.n + 3))
 
 
-@pytest.mark.parametrize(("family", "spec"), LADDERS, ids=lambda value: "_".join(map(str, np.atleast_1d(value))))
+@pytest.mark.parametrize(("family", "spec"), SERVED, ids=lambda value: "_".join(map(str, np.atleast_1d(value))))
 def test_generators(family, spec):
     each = instruction(*spec)
-    for kernel in kernels_of(family, each):
-        check(kernel, (case(each, name, 37, k, 41) for name in generators.NAMES for k in (32, 272)))
+    cases = [case(each, name, 37, k, 41) for name in generators.NAMES for k in (32, 272)]
+    check(kernels_here(family, each), lambda kernel: cases)
 
 
-@pytest.mark.parametrize("family", ["native", "tensor", "fma", "plain"])
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("has_c", [False, True])
 def test_the_parts_of_a_large_output_are_added_within_the_kernel(monkeypatch, family, has_c):
     monkeypatch.setattr(call, "_FILLS_A_MULTIPROCESSOR", 0)
     each = instruction("ada", "e4m3")
     cases = [case(each, name, 19, 400, 21, order=Order.contiguous(400, 128, split_k=3)) for name in generators.NAMES]
-    for kernel in kernels_of(family, each):
-        if kernel.shared_bytes(promotes=True) <= device_info().shared_memory:
-            check(kernel, [(plan, operands if has_c else operands._replace(c=None)) for plan, operands in cases])
-
-
-@pytest.mark.parametrize("arch", [750, 800])
-@pytest.mark.parametrize("spec", FP8[1:3], ids="_".join)
-@pytest.mark.parametrize("family", ["tensor", "fma", "plain"])
-def test_the_stand_ins_for_older_gpus(monkeypatch, family, spec, arch):
-    """The code that Turing and Ampere get, run here. Only the count of copies stays this GPU's own."""
-
-    def as_if_older(kernel):
-        source = kernel_source(kernel)
-        return replace(
-            source, text=re.sub(r"(?<=#if )__CUDA_ARCH__", str(min(arch, 10 * device_info().arch)), source.text)
-        )
-
-    monkeypatch.setattr(program, "kernel_source", as_if_older)
-    each = instruction(*spec)
-    check(kernels_of(family, each)[-1], (case(each, name, 19, 80, 37) for name in generators.NAMES))
+    cases = [(plan, operands if has_c else operands._replace(c=None)) for plan, operands in cases]
+    kernels = kernels_here(family, each)
+    fitting = [kernel for kernel in kernels if kernel.shared_bytes(promotes=True) <= device_info().shared_memory]
+    check(fitting, lambda kernel: cases)
+    if len(fitting) < len(kernels):
+        pytest.skip("this GPU has too little shared memory for some tiles' totals")
 
 
 @pytest.mark.parametrize("family", ["tensor", "plain"])
@@ -131,4 +89,6 @@ def test_a_call_cut_into_pieces_to_save_scratch_memory(monkeypatch, family):
     plan, operands = scaled(
         each, 300, 270, Scaling(per_run=True, columns=128), Order.contiguous(650, 128, 2, 128), BF16
     )
-    check(kernels_of(family, each)[-1], [(plan, operands._replace(b=np.ascontiguousarray(operands.b)))])
+    check(
+        kernels_here(family, each)[-1:], lambda kernel: [(plan, operands._replace(b=np.ascontiguousarray(operands.b)))]
+    )

@@ -19,7 +19,7 @@ from mmaemu.testing import assert_bitwise_equal
 from tests.support import oracle
 from tests.support.cpu_cases import codes
 from tests.support.instructions import COVERING_INSTRUCTIONS, Instruction, instruction, instructions_of
-from tests.support.random_units import HOST_UNITS, SEED
+from tests.support.random_units import SEED, UNITS
 
 
 def outputs(shape, fmt, value_at, nan_code=None):
@@ -79,11 +79,11 @@ def test_rare_outputs_of_small_blocks(each, generator):
 GENERATOR = st.sampled_from(generators.NAMES)
 
 
-@pytest.mark.parametrize("kind", HOST_UNITS)
+@pytest.mark.parametrize("kind", UNITS)
 @settings(max_examples=60)
 @given(data=st.data(), generator=GENERATOR, k=st.integers(1, 80), seed=SEED)
 def test_custom_presets(kind, data, generator, k, seed):
-    preset = mmaemu.Preset("custom", [data.draw(HOST_UNITS[kind])])
+    preset = mmaemu.Preset("custom", [data.draw(UNITS[kind])])
     each = data.draw(st.sampled_from(instructions_of(preset)))
     assert_agrees(each, sample(each, generator, k, seed))
 

@@ -3,7 +3,7 @@
 import struct
 from contextlib import nullcontext
 
-from mmaemu.cuda import launch
+from mmaemu.cuda import DeviceInfo, launch, modules, program
 from mmaemu.cuda.modules import Gpu
 from mmaemu.cuda.structs import Enum, PerCall, Repeated, Struct
 
@@ -12,7 +12,9 @@ NO_GPU = Gpu(0, "")
 
 def without_a_driver(monkeypatch):
     """A launch's function is then its kernel's name."""
-    monkeypatch.setattr(launch, "function", lambda source, entry, gpu: entry)
+    for module in (launch, program):
+        monkeypatch.setattr(module, "function", lambda source, entry, gpu: entry)
+    monkeypatch.setattr(modules, "device_info", lambda index: DeviceInfo(0, "H100", 90, 132, 227 << 10, 13000, True))
     monkeypatch.setattr(launch, "on_device", nullcontext)
 
 

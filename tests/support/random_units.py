@@ -40,6 +40,6 @@ UNITS = {
     "exact": st.builds(mmaemu.Unit, INPUTS, st.builds(mmaemu.Exact, st.integers(1, 16))),
     "pairwise": st.builds(mmaemu.Unit, INPUTS, st.builds(mmaemu.Pairwise, st.sampled_from([1, 2, 4, 8, 32]))),
     "staged": st.builds(mmaemu.Unit, INPUTS, staged_steps()),
+    "fma_chain": st.builds(mmaemu.Unit, INPUTS, st.builds(FmaChain, st.sampled_from([1, 3, 16]))),
 }
-HOST_UNITS = UNITS | {"fma_chain": st.builds(mmaemu.Unit, INPUTS, st.builds(FmaChain, st.sampled_from([1, 3, 16])))}
 SEED = st.integers(0, 1 << 16)

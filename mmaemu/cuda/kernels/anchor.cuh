@@ -2,14 +2,15 @@
 // grid, 2^(E - kAlignedBits), and that has the sign of c. Adding c to it toward zero is c's `align`. It is also the
 // previous block's `renormalize`, which keeps as many bits, so that only the last result is cut on its own.
 #pragma once
-#include "gemm.cuh"
+#include "stand_in.cuh"
 
 static_assert(kStep == kAligned && !kToNearest && kResultBits == kAlignedBits && (kBlock == 16 || kBlock == 32),
-              "ladders.py must not offer these methods for this step");
+              "anchor.py must not offer these methods for this step");
+// The anchor is 1.5 * 2^23 units of the grid, so 2^22 from either end of its binade. A block adds c and kBlock
+// products, each below 2^(kAlignedBits + 2) units, since a product of two significands is below 4.
 static_assert((kBlock + 1) << (kAlignedBits + 2) <= 1 << 22, "a block sum could leave the anchor's binade");
 
 constexpr int kTilesDown = kShareM / 16, kTilesAcross = kShareN / 16, kChunksPerBlock = kBlock / 16;
-constexpr bool kHasE5M2 = kFormatA.exponent_bits == 5 || kFormatB.exponent_bits == 5;
 
 // For each pair of lines, a 16-byte entry per `kPerEntry` values of K. The padding keeps loads and stores clear of
 // each other's banks.
@@ -29,36 +30,13 @@ INLINE u32 widen(u32 codes, int half, Format format) {
   return format.exponent_bits == 4 ? halves_from_e4m3(codes, half) : halves_from_e5m2(codes, half);
 }
 
-// The largest exponent E of a block's products is itself a matrix product. Each nonzero operand is replaced by a
-// bf16 power whose bit pattern is linear in its exponent, with so steep a slope that the largest product decides the
-// sum's pattern, however that is rounded.
-//   E4M3 alone: 8 binades a step. 32 equal products add 5. The sum's exponent field is 8 (E + 14) + 1 to 6.
-//   With E5M2:  4.25 binades a step, to fit 59 steps into float32; 16 products at a time add 4, and reading a pattern
-//               as a logarithm errs by under 0.18. The sum's pattern is 4.25 (E + 28) + 1 to 5.18, times 2^23.
-// A block with no nonzero product gets kEmptyExponent, which is below every real E.
-constexpr int kEmptyExponent = kHasE5M2 ? -29 : -14;
-
-INLINE u32 powers_of(u32 halves, Format format) {
-  const u32 fields = halves_at_least(halves, (format.min_exponent + 15) * 0x04000400) & 0x7c007c00;
-  return (kHasE5M2 ? (fields >> 5) * 17 + 7648 * 0x10001 : fields) & halves_nonzero_mask(halves);
-}
-
-// A number of exponent E + offset, with any fraction. For E4M3 alone, the pattern's upper half is an fp16 number of
-// exponent E - 1, or 0 for an empty block, and widening that spares the integer pipe, which is the busiest.
-constexpr int kWidenedOffset = -1;
-
-INLINE float top_of(float power_sum, int offset) {
-  if (!kHasE5M2 && offset == kWidenedOffset) return upper_half_of(bits_of(power_sum));
-  if (!kHasE5M2) return as_float((bits_of(power_sum) >> 3) + ((127 - 14 + offset) << 23));
-  constexpr u32 kOverSlope = (1 << 16) / 4.25, kMargin = 0.23 * (1 << 23);
-  return as_float(upper_bits_of(bits_of(power_sum)) * kOverSlope + (((127 - 28 + offset) << 23) - kMargin));
-}
-
-// The accumulator's scale, as a power of two, for a method that feeds each product in 2^kCopyBits times.
+// The accumulator's scale, as a power of two, for a method that feeds each product in 2^kCopyBits times. With E4M3
+// alone it is 2^kWidenedOffset, which makes `top_of` one instruction. With E5M2 any offset costs the same, so it
+// is the count of copies, and a's values need no scaling.
 template <int kCopyBits> struct Copies {
   static constexpr int kScaleBits = kHasE5M2 ? kCopyBits : kWidenedOffset;
 
-  // a's values make up the difference, exactly.
+  // a's values make up the difference, exactly. The factor is 2^kShift in both halves: fp16's bias is 15, at bit 10.
   INLINE static u32 scaled(u32 halves, bool of_b) {
     constexpr int kShift = kScaleBits - kCopyBits;
     return of_b || !kShift ? halves : halves_times(halves, (15 + kShift) * 0x04000400);
@@ -67,6 +45,8 @@ template <int kCopyBits> struct Copies {
 
 // 1.5 times the power of two at or below |x|, with x's sign, over kAnchorFactor. With E5M2 it must be finite even for
 // Inf, so that Inf survives a block; hence the step down from the power.
+// 0xff800000 is float32's sign and exponent, and 0x00400000 its first fraction bit. Setting that bit makes 1.5 times
+// the power, and subtracting it borrows from the exponent, which makes 0.75 times.
 constexpr float kAnchorFactor = kHasE5M2 ? 2 : 1;
 
 INLINE float binade_of(float x) { return as_float(bits_of(x) & 0xff800000); }
@@ -77,7 +57,7 @@ INLINE float anchor_of(float x) {
 
 // A warp owns 16 x 16 tiles. In each, lane (g, t) holds rows 2g and 2g + 1 of columns 4t to 4t + 3: output 4h + 2r + n
 // is row 2g + r, column 4t + 2n + h. The accumulator holds 2^kScaleBits times the sum.
-template <int kScaleBits> struct Anchored : MethodDefaults {
+template <int kScaleBits> struct Anchored : StandsInForC {
   using Powers = Entries<4, 2>;
   float acc[kTilesDown][kTilesAcross][8];
 
@@ -94,8 +74,6 @@ template <int kScaleBits> struct Anchored : MethodDefaults {
     return 2 * pairs_of_b(pair / 4 % kTilesAcross) - kTileM + 4 * lane_t() + pair % 2 * 2;
   }
 
-  INLINE static float renormalize(float x) { return as_float(bits_of(x) & ~0u << (23 - kResultBits)); }
-
   INLINE float2 get(int pair) const {
     const float* tile = acc[pair / 4 / kTilesAcross][pair / 4 % kTilesAcross];
     return {renormalize(tile[pair % 4] * float_power(-kScaleBits)),
@@ -108,44 +86,24 @@ template <int kScaleBits> struct Anchored : MethodDefaults {
     tile[4 + pair % 4] = value.y * float_power(kScaleBits);
   }
 
-  // A huge c would overflow the anchor. No product can reach its grid, nor that of 2^64, which stands in for it.
-  // A tiny c would lose bits to an empty block. It gets a mark in the last place of that block's grid, which any real
-  // block cuts off: a result that still has the mark met no product.
-  static_assert(!kHoldsAnyC, "kernel.py must know");
-  static constexpr float kHuge = 0x1p64f;
-  INLINE static bool is_tiny(float x) { return x != 0 && fabsf(x) < float_power(kEmptyExponent); }
-  INLINE static int empty_grid_units(float x) { return fabsf(x) * float_power(kAlignedBits - kEmptyExponent); }
-
-  INLINE static float stand_in(float c) {
-    if (is_tiny(c)) return copysignf((empty_grid_units(c) | 1) * float_power(kEmptyExponent - kAlignedBits), c);
-    return fabsf(c) > kHuge ? copysignf(kHuge, c) : c;
-  }
-
-  INLINE static bool may_stand_in(float result) {
-    return fabsf(result) >= kHuge || (is_tiny(result) && empty_grid_units(result) & 1);
-  }
-
-  INLINE static float restore(float result, float c) {
-    return __fadd_rn(renormalize(c), is_finite(result) ? 0 : result);
-  }
-
-  // Stage a unit's powers, and show `visit` each four values of K as halves[line][2].
-  template <class Visit> INLINE static void stage_powers(Powers& staged, const Unit& unit, Visit visit) {
-    on_side(unit, [&](bool of_b, Format format) {
+  // Stage the chunks' powers, and show `visit` each four values of K as halves[line][2].
+  template <class Visit> INLINE static void stage_powers(Powers& staged, const ChunkPair& chunks, Visit visit) {
+    on_side(chunks, [&](bool of_b, Format format) {
       EACH(word, 4) {
         u32 halves[2][2], powers[2][2];
         EACH(line, 2)
           EACH(half, 2) {
-            halves[line][half] = widen(word_of(unit.codes[line], word), half, format);
+            halves[line][half] = widen(word_of(chunks.codes[line], word), half, format);
             powers[line][half] = powers_of(halves[line][half], format);
           }
-        staged.at(unit.chunk, word, unit.pair) = fragment(of_b, powers[0], powers[1]);
+        staged.at(chunks.chunk, word, chunks.pair) = fragment(of_b, powers[0], powers[1]);
         visit(of_b, word, halves);
       }
     });
   }
 
-  // An output's anchor, over kLift.
+  // An output's anchor, over kLift. A float32's last place is 23 bits below its exponent, so for that to be the grid,
+  // the exponent must be E + 23 - kAlignedBits.
   static constexpr float kLift = kAnchorFactor * (1 << (23 - kAlignedBits));
   INLINE static float anchor_for(float c, float top) { return anchor_of(at_least(c, top)); }
 

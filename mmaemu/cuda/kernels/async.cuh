@@ -51,5 +51,5 @@ class Signal {
   }
 };
 
-// Between plain stores to a panel and the signal that lets wgmma read it.
+// PTX requires this between ordinary writes to a panel, cp.async among them, and the wgmma that reads it.
 INLINE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

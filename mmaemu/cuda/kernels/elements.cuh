@@ -11,11 +11,14 @@ constexpr int kAxes = sizeof(Extent) / sizeof(int), kBlockThreads = 256;
 
 // kThreadsEach neighbouring threads share an element, and walk the last kWhole axes themselves.
 template <int kWhole = 0, int kThreadsEach = 1> struct Element {
-  const u32 flat = (blockIdx.x * kBlockThreads + threadIdx.x) / kThreadsEach;  // within this launch
+  const u32 flat;  // within this launch
   u32 along[kAxes - kWhole];
   bool exists;  // the last thread block may reach past the end
 
-  INLINE explicit Element(const Extent& extent) {
+  INLINE explicit Element(const Extent& extent)
+      : Element(extent, (blockIdx.x * kBlockThreads + threadIdx.x) / kThreadsEach) {}
+
+  INLINE Element(const Extent& extent, u32 flat) : flat(flat) {
     u32 rest = flat;
     EACH(inner, kAxes - kWhole) {
       const u32 axis = kAxes - kWhole - 1 - inner, length = extent.lengths[axis];

@@ -1,50 +1,50 @@
-// Scales, bias and the output's rounding, as in arithmetic/epilogue.py.
+// Executes the stages of arithmetic/epilogue.py. epilogue.py turns them into the codes used here.
 #pragma once
-#include "job.cuh"
+#include "generated/Ending.h"
+#include "matrix.cuh"
 
-INLINE const u8* first_scale(const Member& member, bool of_b, int line) {
-  return member[kScaleA + of_b].at(line >> (of_b ? member.job.scale_column_shift : member.job.scale_row_shift), 0);
-}
+INLINE float round_to_fp16(float y) { return from_half(to_half(y)); }
+INLINE float round_to_bf16(float y) { return as_float((u32)to_bf16(y) << 16); }
+INLINE float zero_with_scales(float y, float a, float b) { return __fmul_rn(a, b) == 0 ? 0 : y; }
 
-INLINE float apply_scales(int order, float sum, float a, float b, float addend) {
-  const float first = order == kBFirst ? b : a, second = order == kBFirst ? a : b;
-  const bool together = order == kTogether;
-  return __fmaf_rn(together ? sum : __fmul_rn(sum, first), together ? __fmul_rn(first, second) : second, addend);
-}
-
+// The ending, on one member of the batch.
 struct Epilogue {
-  const Job& job;
+  const Ending& ending;
   const Matrix bias, scale_result;
-
-  INLINE explicit Epilogue(const Member& member)
-      : job(member.job), bias(member[kBias]), scale_result(member[kScaleResult]) {}
-
-  INLINE static bool scales_at_end(const Job& job) { return job.data[kScaleA] && !job.per_run; }
 
   // `a` has the scale of each of the strip's rows, and `b` that of its column. Each choice is made once a strip.
   template <int kLength> INLINE void apply(float (&y)[kLength], Strip strip, const float* a, const float* b) const {
-    const bool scaled = scales_at_end(job), fused = scaled && job.addend == kBiasAddend;
-    float others[kLength];
-    if (job.addend == kReduce)
-      EACH(down, kLength) y[down] = __fadd_rn(y[down], 0.f);
-    if (bias.data) bias.read(others, strip, job.bias);
-    if (scaled) {
-      const float zero = job.addend == kPlusZero ? 0.f : -0.f;
-      const auto scale = [&](int order) {
-        EACH(down, kLength)
-          y[down] = apply_scales(order, y[down], a[down], *b, fused && bias.data ? others[down] : zero);
+#pragma unroll 1
+    for (int index = 0; index < ending.count; ++index) {
+      const Action action = ending.stages[index].action;
+      const Addend addend = ending.stages[index].addend;
+      float addends[kLength];
+      if (addend == kBias || addend == kScaledBias) bias.read(addends, strip, ending.bias_format);
+      else
+        EACH(down, kLength) addends[down] = addend == kPlusZero ? 0.f : -0.f;
+      const auto multiply_add = [&](auto factor) {
+        EACH(down, kLength) y[down] = __fmaf_rn(y[down], factor(down), addends[down]);
       };
-      if (job.scale_order == kTogether) scale(kTogether);
-      else if (job.scale_order == kAFirst) scale(kAFirst);
-      else scale(kBFirst);
-      if (job.addend == kReduce)
-        EACH(down, kLength) y[down] = __fmul_rn(a[down], *b) == 0 ? 0 : y[down];
-    }
-    if (bias.data && !fused)
-      EACH(down, kLength) y[down] = __fadd_rn(y[down], others[down]);
-    if (scale_result.data) {
-      scale_result.read(others, strip);
-      EACH(down, kLength) y[down] = __fmul_rn(y[down], others[down]);
+      if (action == kTimesResult || action == kAddScaledBias || addend == kScaledBias) {
+        float results[kLength];
+        scale_result.read(results, strip);
+        if (addend == kScaledBias)
+          EACH(down, kLength) addends[down] = __fmul_rn(addends[down], results[down]);
+        if (action == kTimesResult) multiply_add([&](int down) { return results[down]; });
+        if (action == kAddScaledBias)
+          EACH(down, kLength) y[down] = __fmaf_rn(addends[down], results[down], y[down]);
+      }
+      if (action == kTimesBoth) multiply_add([&](int down) { return __fmul_rn(a[down], *b); });
+      else if (action == kTimesA) multiply_add([&](int down) { return a[down]; });
+      else if (action == kTimesB) multiply_add([&](int) { return *b; });
+      else if (action == kTimesOne) multiply_add([](int) { return 1.f; });
+      else if (action == kZeroWithScales)
+        EACH(down, kLength) y[down] = zero_with_scales(y[down], a[down], *b);
+      else if (action == kRoundToBf16)
+        EACH(down, kLength) y[down] = round_to_bf16(y[down]);
+      else if (action == kRoundToFp16)
+        EACH(down, kLength) y[down] = round_to_fp16(y[down]);
     }
   }
+  static_assert(kActionCount == 9 && kAddendCount == 4, "`apply` must execute every action and addend");
 };

@@ -9,16 +9,17 @@ struct Origin {
   const Span& span;
 };
 
-// The usual Feed shows the method each unit, to convert as it likes.
+// The usual Feed shows the method each ChunkPair, to convert as it likes.
 template <class Method> class ThroughRegisters {
   const Job& job;
   const LineStarts& starts;
   Loader loader;
-  ScaleLoader<Stagers> scales;
+  ScaleLoader<Producers> scales;
+  RunIndex run;
 
   INLINE void fetch(const Span& span, bool starts_chain) {
     loader.fetch(job, starts, span);
-    if (starts_chain && job.per_run && span.length) scales.fetch(job, starts, span.k / job.run);
+    if (starts_chain && job.scales_each_run && span.length) scales.fetch(job, starts, run.move_to(job, span.k));
   }
 
  public:
@@ -28,14 +29,14 @@ template <class Method> class ThroughRegisters {
 
   INLINE void fill(typename Method::Panel& panel, float* run_scales, const Move& move, Signal* full) {
     Loader fetched = loader;
-    if (move.ends_chain && job.per_run) scales.stage(run_scales);
+    if (move.ends_chain && job.scales_each_run) scales.stage(run_scales);
     if (Loader::kFetchesFirst) fetched.set_apart(job), fetch(move.next, move.ends_chain);
-    fetched.each_unit(job, move.now,
-                      [&](const Unit& unit) { Method::stage(panel, unit, Origin{job, starts, move.now}); });
+    fetched.each_chunk_pair(
+        job, move.now, [&](const ChunkPair& chunks) { Method::stage(panel, chunks, Origin{job, starts, move.now}); });
     if constexpr (Method::kRunsOn) publish_to_wgmma();
-    if constexpr (kStagers > 0) full->arrive();
+    if constexpr (kProducers > 0) full->arrive();
     if (!Loader::kFetchesFirst) fetch(move.next, move.ends_chain);
   }
 
-  INLINE static void prepare(const Place&) {}
+  INLINE static void prepare(const Position&) {}
 };

@@ -8,7 +8,7 @@
 
 // A product has at most 8 significant bits and is below 2^(kAlignedBits + 2) units.
 constexpr float kNudge = 1 + 0x1p-16f;
-static_assert(kAlignedBits + 2 <= 16, "the nudge could move a product by a whole unit");
+static_assert(kAlignedBits + 2 <= 16, "the nudge could move a product by a whole chunks");
 
 // One bit for each of a chunk's 16 codes, taken from their top bits, in an order that is the same for every chunk.
 template <class Flag> INLINE u16 flags_of(uint4 codes, Flag flag) {
@@ -29,21 +29,22 @@ struct Fma : Anchored<0> {
     Signs signs[kDepth / kBlock][kLines];
   };
 
-  INLINE static void stage(Panel& panel, const Unit& unit, const Origin&) {
-    stage_powers(panel.powers, unit, [&](bool of_b, int word, const u32(&halves)[2][2]) {
+  INLINE static void stage(Panel& panel, const ChunkPair& chunks, const Origin&) {
+    stage_powers(panel.powers, chunks, [&](bool of_b, int word, const u32(&halves)[2][2]) {
       const auto value = [&](u16 half) { return bits_of(of_b ? from_half(half) : from_half(half) * kNudge); };
       EACH(half, 2) {
         const u32 x = halves[0][half], y = halves[1][half];
-        panel.values.at(unit.chunk, 2 * word + half, unit.pair) = {value(x), value(y), value(x >> 16), value(y >> 16)};
+        panel.values.at(chunks.chunk, 2 * word + half, chunks.pair) = {value(x), value(y), value(x >> 16),
+                                                                       value(y >> 16)};
       }
     });
     EACH(line, 2) {
-      Signs& signs = panel.signs[unit.chunk / kChunksPerBlock][2 * unit.pair + line];
-      const u16 sign = flags_of(unit.codes[line], [](u32 codes) { return codes; });
-      const u16 nonzero = flags_of(unit.codes[line], [](u32 codes) { return (codes & 0x7f7f7f7f) + 0x7f7f7f7f; });
-      on_side(unit, [&](bool of_b, Format) {
-        ((u16*)&signs.flags[of_b])[unit.chunk % kChunksPerBlock] = nonzero & ~sign;
-        ((u16*)&signs.flags[!of_b])[unit.chunk % kChunksPerBlock] = nonzero & sign;
+      Signs& signs = panel.signs[chunks.chunk / kChunksPerBlock][2 * chunks.pair + line];
+      const u16 sign = flags_of(chunks.codes[line], [](u32 codes) { return codes; });
+      const u16 nonzero = flags_of(chunks.codes[line], [](u32 codes) { return (codes & 0x7f7f7f7f) + 0x7f7f7f7f; });
+      on_side(chunks, [&](bool of_b, Format) {
+        ((u16*)&signs.flags[of_b])[chunks.chunk % kChunksPerBlock] = nonzero & ~sign;
+        ((u16*)&signs.flags[!of_b])[chunks.chunk % kChunksPerBlock] = nonzero & sign;
       });
     }
   }

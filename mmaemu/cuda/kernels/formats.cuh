@@ -1,14 +1,7 @@
 // Number formats as data, as in arithmetic/formats.py. With a constant Format these functions fold to a few steps.
 #pragma once
+#include "generated/Format.h"
 #include "ptx.cuh"
-
-enum Specials : int { kIeee, kNanOnly, kFnuz, kNoSpecials };
-
-struct Format {
-  int size, is_signed, exponent_bits, fraction_bits, ignored_bits, bias, specials, min_exponent;
-  u32 nan_code;
-  float largest;
-};
 
 INLINE constexpr bool is_fp32(Format format) { return format.fraction_bits == 23; }
 INLINE constexpr bool is_fp16(Format format) { return format.size == 2 && format.exponent_bits == 5; }

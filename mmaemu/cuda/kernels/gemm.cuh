@@ -5,21 +5,24 @@
 
 // What a Method must define, and the defaults of what it may:
 //   Panel                        a span of both operands in shared memory, in the form that suits it
-//   stage(panel, unit, origin)   put a unit's codes there, for the default Feed
+//   stage(panel, chunks, origin) put a ChunkPair's codes there, for the default Feed
 //   multiply(panel, length)      chain the blocks that cover `length` values of K
 //   row(pair), column(pair)      where in the tile this thread's pair of outputs lies
 //   get(pair), set(pair, value)  the accumulator
-//   stand_in, may_stand_in, restore  unless kHoldsAnyC: swap an extreme c for one that it can hold, and back
 struct MethodDefaults {
   template <class Method> using Feed = ThroughRegisters<Method>;
-  // Stagers show it each panel once, before they first fill it.
-  template <class Panel> INLINE static void set_up(Panel&, Signal&) {}
+  // It may change c in shared memory, the totals after each run, and the results in shared memory.
+  INLINE static void after_loading_c(TileEnds&) {}
+  template <class Gemm> INLINE static void after_promotion(Gemm&) {}
+  INLINE static void before_storing(TileEnds&) {}
   // A method whose instructions run on by themselves is told where it stands. Once it has settled after a chain, its
   // accumulator can be read, and if it clears itself, the next chain starts from +0.
   INLINE void begin_chain() {}
   INLINE void end_chain() {}
   INLINE void settle() {}
   static constexpr bool kRunsOn = false, kClearsItself = false;
+  // Whether it has `set_up(panel)`, which the producers call for every panel before they fill any.
+  static constexpr bool kSetsUp = false;
 };
 
 template <class Method> struct Gemm {
@@ -28,14 +31,13 @@ template <class Method> struct Gemm {
     LineStarts starts;
     float scales[kBuffers][kLines];
     Signals signals;
-    Place place;  // kept here, it takes no registers during the walk
+    Position position;  // kept here, it takes no registers during the walk
   };
-  static_assert(sizeof(Header) <= kHeaderBytes && sizeof(Panel) <= kPanelBytes, "kernel.py must reserve the room");
+  static_assert(sizeof(Header) <= kHeaderBytes && sizeof(Panel) <= kPanelBytes, "the record must reserve the room");
 
   const Job& job;
   Method method;
   float2 held_totals[kHoldTotals ? kPairs : 1];
-  bool restores_c;  // after the first run
 
   // Shared memory holds the header, the panels, and the totals unless registers do. The outputs are there only before
   // and after the panels are used, and lie over them and the totals.
@@ -46,29 +48,42 @@ template <class Method> struct Gemm {
   INLINE float2& total(int pair) {
     return kHoldTotals ? held_totals[pair] : ((float2*)&panel(kBuffers))[pair * kThreads + threadIdx.x];
   }
+  INLINE TileEnds ends() const { return TileEnds(job, outputs(), header().position); }
 
   INLINE Span start() {
-    TileEnds<Method> ends(job, outputs(), Place(job));
-    if (threadIdx.x == 0) header().place = ends.place;
-    header().starts.fill(ends.member, ends.place);
-    if (kStagers) header().signals.prepare();
+    TileEnds ends(job, outputs(), Position(job));
+    if (threadIdx.x == 0) header().position = ends.position;
+    header().starts.fill(ends.member, ends.position);
+    if (kProducers) header().signals.prepare();
     float2 c[kPairs] = {};
     if (ends.has_c()) {
       ends.load_c();
+      method.after_loading_c(ends);
       EACH(pair, kPairs) c[pair] = output(pair);
     }
-    barrier_wait(0, kThreads + kStagers);
-    if (kStagers) header().signals.free_all();
+    barrier_wait(0, kThreads + kProducers);
+    if (kProducers) header().signals.free_all();
     const bool into_chain = ends.c_starts_chain();
-    restores_c = ends.has_c() && job.c_starts_chain;
     if (job.run)
       EACH(pair, kPairs) total(pair) = into_chain ? float2{} : c[pair];
     EACH(pair, kPairs) method.set(pair, into_chain ? c[pair] : float2{});
-    return Span(job, ends.place.part);
+    return Span(job, ends.position.part);
+  }
+
+  INLINE static void set_up_panels() {
+    if constexpr (Method::kSetsUp) {
+#pragma unroll 1
+      for (int buffer = 0; buffer < kBuffers; ++buffer) {
+        if constexpr (kProducers > 0) header().signals.free[buffer].wait(0);
+        Method::set_up(panel(buffer));
+      }
+      if constexpr (Method::kRunsOn) publish_to_wgmma();
+    }
   }
 
   INLINE void stage_and_multiply(Span walk) {
     ThroughRegisters<Method> feed(job, header().starts, walk);
+    set_up_panels();
     for (int buffer = 0; walk.length;) {
       bool ends_chain;
       do {
@@ -85,12 +100,11 @@ template <class Method> struct Gemm {
 
   template <class Feed> INLINE static void only_stage(const Job& job, Span walk) {
     Feed feed(job, header().starts, walk);
-    feed.prepare(header().place);
-    int unused = kBuffers;
+    feed.prepare(header().position);
+    set_up_panels();
     for (Handoff handoff(header().signals); walk.length; handoff.advance()) {
       const Move move(job, walk);
       handoff.wait_until_free();
-      if (unused) Method::set_up(panel(handoff.buffer), handoff.full()), --unused;
       feed.fill(panel(handoff.buffer), header().scales[handoff.buffer], move, &handoff.full());
     }
     wait_for_copies();
@@ -126,32 +140,29 @@ template <class Method> struct Gemm {
         if (!Method::kClearsItself) method.set(pair, {});
       }
     };
-    const auto scaled = [&](int order) {
+    const auto scaled = [&](auto add) {
       each_total([&](float run, int pair, int which, float sum) {
-        return apply_scales(order, run, scales[Method::row(pair)], scales[kTileM + Method::column(pair) + which], sum);
+        return add(run, scales[Method::row(pair)], scales[kTileM + Method::column(pair) + which], sum);
       });
     };
     // Each case is compiled on its own, with no choice left inside.
-    if (!job.per_run) {
+    static_assert(kPromotionCount == 5, "each promotion needs its case");
+    if (kHasOwnPromotion) {
+      scaled([](float run, float a, float b, float sum) { return own_promotion(run, a, b, sum); });
+    } else if (job.promotion == kUnscaled) {
       each_total([](float run, int, int, float sum) { return __fadd_rn(sum, run); });
     } else if (one_scale_for_all_columns(job)) {
       float both[kPairs];
       EACH(pair, kPairs) both[pair] = __fmul_rn(scales[Method::row(pair)], scales[kTileM]);
       each_total([&](float run, int pair, int, float sum) { return __fmaf_rn(run, both[pair], sum); });
-    } else if (job.scale_order == kTogether) scaled(kTogether);
-    else if (job.scale_order == kAFirst) scaled(kAFirst);
-    else scaled(kBFirst);
-    if constexpr (kRestoresTotals)
-      if (restores_c) restore_c_in_totals();
-  }
-
-  INLINE void restore_c_in_totals() {
-    const TileEnds<Method> ends(job, outputs(), header().place);
-#pragma unroll 1
-    for (int output = 0; output < 2 * kPairs; ++output)
-      ends.restore((&total(output / 2).x)[output % 2], Method::row(output / 2),
-                   Method::column(output / 2) + output % 2);
-    restores_c = false;
+    } else if (job.promotion == kTogether) {
+      scaled([](float run, float a, float b, float sum) { return __fmaf_rn(run, __fmul_rn(a, b), sum); });
+    } else if (job.promotion == kAFirst) {
+      scaled([](float run, float a, float b, float sum) { return __fmaf_rn(__fmul_rn(run, a), b, sum); });
+    } else {
+      scaled([](float run, float a, float b, float sum) { return __fmaf_rn(__fmul_rn(run, b), a, sum); });
+    }
+    method.after_promotion(*this);
   }
 
   INLINE void finish() {
@@ -162,17 +173,19 @@ template <class Method> struct Gemm {
       EACH(pair, kPairs) results[pair] = method.get(pair);
     Workers::sync();
     ScaleLoader<Workers> scales;
-    if (Epilogue::scales_at_end(job)) scales.fetch(job, header().starts, 0);
+    if (job.scales_at_end) scales.fetch(job, header().starts, 0);
     EACH(pair, kPairs) output(pair) = results[pair];
-    if (Epilogue::scales_at_end(job)) scales.stage(header().scales[0]);
+    if (job.scales_at_end) scales.stage(header().scales[0]);
     Workers::sync();
-    TileEnds<Method>(job, outputs(), header().place).store(header().scales[0]);
+    TileEnds tile = ends();
+    Method::before_storing(tile);
+    tile.store(header().scales[0]);
   }
 
   INLINE explicit Gemm(const Job& job) : job(job) {}
 
   INLINE static void run(const Job& job) {
-    if constexpr (kStagers == 0) {
+    if constexpr (kProducers == 0) {
       Gemm gemm(job);
       gemm.stage_and_multiply(gemm.start());
       gemm.finish();
@@ -182,9 +195,9 @@ template <class Method> struct Gemm {
       gemm.only_multiply(gemm.start());
       gemm.finish();
     } else {
-      give_up_registers<kStagerRegisters>();
-      barrier_wait(0, kThreads + kStagers);
-      const Span first(job, uniform(header().place.part));
+      give_up_registers<kProducerRegisters>();
+      barrier_wait(0, kThreads + kProducers);
+      const Span first(job, uniform(header().position.part));
       if (Method::kRunsOn && kReadsAcross && job.b_across) only_stage<ThroughRegisters<Method>>(job, first);
       else only_stage<typename Method::template Feed<Method>>(job, first);
     }
@@ -194,9 +207,9 @@ template <class Method> struct Gemm {
 // Code for Blackwell takes a few more registers, and would spill at the same residency.
 constexpr int kResident = kResidentBlocks - (__CUDA_ARCH__ >= 1000 && kResidentBlocks > 2);
 
-#define MATMUL_KERNEL(Method)                                                  \
-  extern "C" __global__ void __launch_bounds__(kThreads + kStagers, kResident) \
-      matmul(const __grid_constant__ Job job) {                                \
-    __builtin_assume(threadIdx.x < kThreads + kStagers);                       \
-    Gemm<Method>::run(job);                                                    \
+#define MATMUL_KERNEL(Method)                                                    \
+  extern "C" __global__ void __launch_bounds__(kThreads + kProducers, kResident) \
+      matmul(const __grid_constant__ Job job) {                                  \
+    __builtin_assume(threadIdx.x < kThreads + kProducers);                       \
+    Gemm<Method>::run(job);                                                      \
   }

@@ -1,31 +1,14 @@
-// The one argument of every kernel. job.py packs it, field for field.
+// The one argument of every matmul kernel, whose fields job.py lists, and the constants that source.py writes for it.
 #pragma once
-#include "matrix.cuh"
+#include "epilogue.cuh"
+#include "generated/Job.h"
 
-enum Slot : int { kA, kB, kC, kBlockA, kBlockB, kScaleA, kScaleB, kBias, kScaleResult, kOut, kPartials, kSlots };
-enum ScaleOrder : int { kTogether, kAFirst, kBFirst };
-enum Addend : int { kPlusZero, kMinusZero, kBiasAddend, kReduce };
-constexpr int kBatchAxes = 3;
+enum Step { kAligned, kLateAdd, kGrouped, kExact, kPairwise, kStaged, kFmaChain };  // as in arithmetic/steps.py
+#include "generated/config.h"
 
-// In bytes. Arrays that belong to b are stored transposed, so that `row` always crosses the tile and `column` runs
-// along K. Arrays shaped like the output have its rows and columns.
-struct Strides {
-  i64 batch[kBatchAxes], row, column;
-};
-
-struct Job {
-  u8* data[kSlots];  // null where an array is absent
-  double constant;
-  Strides strides[kSlots];
-  i64 part_stride;
-  int batch[kBatchAxes], m, n, k;
-  int stretch, parts, run, pairwise;  // Order, with a run of 0 for none
-  int c_starts_chain;                 // c goes into the first run, not into the total
-  int whole_chunks;                   // both operands can be read in aligned 16-byte chunks
-  int b_across;                       // b is read instead in aligned words that run across its columns
-  int scale_order, per_run, addend, scale_row_shift, scale_column_shift;  // Scaling
-  Format source, bias, out;
-};
+// An array's axes. Those that belong to b are stored transposed, so that the rows always cross the tile and the columns
+// run along K. Arrays shaped like the output have its rows and columns.
+constexpr int kBatchAxes = 3, kRowAxis = 3, kColumnAxis = 4;
 
 struct BatchIndex {
   u32 along[kBatchAxes];
@@ -48,12 +31,10 @@ struct Member {
   const BatchIndex index;
 
   INLINE Member(const Job& job, BatchIndex index) : job(job), index(index) {}
-  INLINE Member(const Job& job, u32 flat) : Member(job, BatchIndex::of(job, flat)) {}
 
-  INLINE Matrix operator[](int slot) const {
-    const Strides& strides = job.strides[slot];
-    u8* data = job.data[slot];
-    EACH(axis, kBatchAxes) data += index.along[axis] * strides.batch[axis];
-    return {data, strides.row, strides.column};
+  INLINE Matrix operator[](const Strided& array) const {
+    u8* data = array.data;
+    EACH(axis, kBatchAxes) data += index.along[axis] * array.strides[axis];
+    return {data, array.strides[kRowAxis], array.strides[kColumnAxis]};
   }
 };

@@ -35,15 +35,16 @@ struct Matrix {
     EACH(down, kLength) values[down] = is_fp16(format) ? from_half(codes[down]) : as_float((u32)codes[down] << 16);
   }
 
-  // Round to nearest-even, unless the values are to be kept `whole`. One-byte formats saturate, and the others overflow
-  // to Inf. Every NaN gets the format's own code.
-  template <int kLength> INLINE void write(float (&values)[kLength], Strip strip, Format format, bool whole) const {
+  // Round to nearest-even. One-byte formats saturate, and the others overflow to Inf. Every NaN gets the format's code.
+  template <int kLength> INLINE void write(float (&values)[kLength], Strip strip, Format format) const {
     const auto put = [&](auto encode) {
       decltype(encode(0.f)) codes[kLength];
       EACH(down, kLength) codes[down] = encode(values[down]);
+      if (sizeof(codes[0]) == 2 && format.nan_code != 0x7fff)  // which the conversions give
+        EACH(down, kLength) codes[down] = values[down] == values[down] ? codes[down] : format.nan_code;
       each_in<kLength>(strip, [&](int down, u8* address) { store(address, codes[down]); });
     };
-    if (whole || is_fp32(format)) put([](float y) { return y == y ? y : not_a_number(); });
+    if (is_fp32(format)) put([&](float y) { return y == y ? y : as_float(format.nan_code); });
     else if (is_bf16(format)) put([](float y) { return to_bf16(y); });
     else if (is_fp16(format)) put([](float y) { return to_half(y); });
     else put([&](float y) { return (u8)encode_saturated(y, format); });

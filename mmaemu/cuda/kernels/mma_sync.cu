@@ -1,5 +1,5 @@
 // `native` through mma.sync: the device's own instruction, chained along K.
-#include "instruction.cuh"
+#include "generated/instructions.h"
 #include "native.cuh"
 
 struct MmaSync : Native {

@@ -16,10 +16,24 @@ struct Native : MethodDefaults {
   // Slabs with 128 bytes of each line, in the layout that wgmma calls the 128-byte swizzle. It also keeps ldmatrix
   // clear of bank conflicts.
   struct Panel {
-    uint4 chunks[kSlabs][kLines][kChunksPerSlab];
-    INLINE static u32 slab_of(u32 chunk) { return chunk / kChunksPerSlab % kSlabs; }
-    INLINE uint4& at(int line, u32 chunk) { return chunks[slab_of(chunk)][line][(chunk ^ line) % kChunksPerSlab]; }
+    uint4 chunks[kSlabs * kLines * kChunksPerSlab];
+
+    // Where a chunk would lie without the swizzle, as wgmma wants to be told.
+    INLINE static u32 unswizzled(u32 line, u32 chunk) {
+      return (chunk / kChunksPerSlab % kSlabs * kLines + line) * kChunksPerSlab + chunk % kChunksPerSlab;
+    }
+    INLINE uint4& at(int line, u32 chunk) {
+      return chunks[unswizzled(line, chunk / kChunksPerSlab * kChunksPerSlab) + (chunk ^ line) % kChunksPerSlab];
+    }
   };
+
+  // The chunks of zeros are written once, and nothing overwrites them.
+  static constexpr bool kSetsUp = kSpread == 2;
+  INLINE static void set_up(Panel& panel) {
+#pragma unroll 4
+    for (u32 gap = Producers::index(); gap < kLines * kChunks; gap += Producers::kCount)
+      panel.at(gap / kChunks, gap % kChunks * 2 + 1) = {};
+  }
 
   INLINE float2 get(int pair) const {
     if (is_fp32(kFormatAcc)) return {(float)acc[kWordsPerPair * pair], (float)acc[kWordsPerPair * (pair + 1) - 1]};
@@ -39,14 +53,13 @@ struct Native : MethodDefaults {
     return {place(codes.x), place(codes.y), place(codes.z), place(codes.w)};
   }
 
-  INLINE static void stage(Panel& panel, const Unit& unit, const Origin&) {
-    on_side(unit, [&](bool, Format format) {
+  INLINE static void stage(Panel& panel, const ChunkPair& chunks, const Origin&) {
+    on_side(chunks, [&](bool, Format format) {
       EACH(turn, 2) {
         // Lanes that read across hold one chunk of many pairs. If all took the same line first, they would share banks.
-        const int line = turn ^ (kReadsAcross && unit.pair & 4);
-        panel.at(2 * unit.pair + line, kSpread * unit.chunk) =
-            in_containers(line ? unit.codes[1] : unit.codes[0], format);
-        if (kSpread == 2 && !kStagers) panel.at(2 * unit.pair + line, 2 * unit.chunk + 1) = {};
+        const int line = turn ^ (kReadsAcross && chunks.pair & 4);
+        panel.at(2 * chunks.pair + line, kSpread * chunks.chunk) =
+            in_containers(line ? chunks.codes[1] : chunks.codes[0], format);
       }
     });
   }

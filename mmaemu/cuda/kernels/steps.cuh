@@ -39,8 +39,11 @@ INLINE void grouped_sum(float (&acc)[kOutputs], const Terms& terms, int k) {
   }
 }
 
-// For an Exact step, a term's exponent is the high word of its value as a float64, which is all of it.
-INLINE double double_of(Term term) { return __hiloint2double(term.exponent, 0); }
+// For an Exact step, a term's exponent is the high word of its value as a float64, which spares a conversion wherever
+// its 20 fraction bits are all of it.
+INLINE double double_of(Term term) {
+  return larger(kFormatA.fraction_bits, kFormatB.fraction_bits) <= 20 ? __hiloint2double(term.exponent, 0) : term.value;
+}
 
 INLINE double sum_and_error(double x, double& y) {
   const double sum = __dadd_rn(x, y), from_y = sum - x;
@@ -80,6 +83,13 @@ INLINE void exact_sum(float (&acc)[kOutputs], const Terms& terms, int k) {
     if (down[output] < up[output] && bits_of(down[output]) != bits_of(acc[output]))
       acc[output] = exact_sum_anywhere(terms, output, k, c);
   }
+}
+
+// The step of CUDA cores: one IEEE FMA for each product, in order.
+INLINE void fma_chain(float (&acc)[kOutputs], const Terms& terms, int k) {
+  EACH(index, kBlock)
+    terms.each_product(k, index,
+                       [&](int output, Term a, Term b) { acc[output] = __fmaf_rn(a.value, b.value, acc[output]); });
 }
 
 INLINE float flush_input(float x, Format format) { return fabsf(x) < float_power(format.min_exponent) ? 0 : x; }

@@ -9,25 +9,25 @@ constexpr int kPairs = kTileM * kTileN / kThreads / 2;
 // The padding keeps the rows of a tensor-core fragment clear of each other's banks.
 using Outputs = float[kTileM][kTileN + 8];
 
-template <class Method> struct TileEnds {
+struct TileEnds {
   static constexpr int kWarps = kThreads / 32, kWarpsAcross = common_factor(kWarps, kTileN / 32);
   static constexpr int kWarpsDown = kWarps / kWarpsAcross;
   // Longer strips hide more latency, and take more code.
-  static constexpr int kStrip = kPairs >= 32 && kStagers ? 16 : smaller(2 * kPairs, 4);
+  static constexpr int kStrip = kPairs >= 32 && kProducers ? 16 : smaller(2 * kPairs, 4);
   static_assert(kTileN % 32 == 0, "a warp takes 32 columns");
 
   const Job& job;
   Outputs& outputs;
-  const Place place;
+  const Position position;
   const Member member;
 
-  INLINE TileEnds(const Job& job, Outputs& outputs, const Place& place)
-      : job(job), outputs(outputs), place(place), member(job, place.member) {}
+  INLINE TileEnds(const Job& job, Outputs& outputs, const Position& position)
+      : job(job), outputs(outputs), position(position), member(job, position.member) {}
 
-  INLINE bool has_c() const { return job.data[kC] && place.part == 0; }
+  INLINE bool has_c() const { return job.c.data && position.part == 0; }
   INLINE bool c_starts_chain() const { return !job.run || job.c_starts_chain; }
-  INLINE int rows() const { return min(job.m - place.row, kTileM); }
-  INLINE int columns() const { return min(job.n - place.column, kTileN); }
+  INLINE int rows() const { return min(job.m - position.row, kTileM); }
+  INLINE int columns() const { return min(job.n - position.column, kTileN); }
 
   // Show `visit` where in the tile each of this thread's strips starts.
   template <int kLength, class Visit> INLINE static void each_strip(int rows, int columns, Visit visit) {
@@ -40,22 +40,25 @@ template <class Method> struct TileEnds {
   }
 
   INLINE Strip strip_at(int row, int column) const {
-    return {place.row + row, place.column + column, column < columns() ? rows() - row : 0};
+    return {position.row + row, position.column + column, column < columns() ? rows() - row : 0};
   }
 
   INLINE void load_c() {
     constexpr int kLength = smaller(2 * kStrip, 2 * kPairs);
-    const Matrix c = member[kC];
+    const Matrix c = member[job.c];
     each_strip<kLength>(kTileM, kTileN, [&](int row, int column) {
       float values[kLength];
       c.read(values, strip_at(row, column), kFormatAcc);
       EACH(down, kLength) outputs[row + down][column] = values[down];
     });
     Workers::sync();
-    if constexpr (!kHoldsAnyC)
-      if (c_starts_chain()) revise(kTileM, kTileN, [](float& c, int, int) { c = Method::stand_in(c); });
   }
 
+  INLINE float c_at(int row, int column) const {
+    return __ldg((const float*)member[job.c].at(position.row + row, position.column + column));
+  }
+
+  // Let `visit` change each value in shared memory.
   template <class Visit> INLINE void revise(int rows, int columns, Visit visit) {
     each_strip<1>(rows, columns, [&](int row, int column) { visit(outputs[row][column], row, column); });
     Workers::sync();
@@ -63,23 +66,15 @@ template <class Method> struct TileEnds {
 
   // `scales` holds its lines' scales, if the job applies any at the end.
   INLINE void store(const float* scales) {
-    if constexpr (!kHoldsAnyC)
-      if (!job.run && has_c())
-        revise(rows(), columns(), [&](float& y, int row, int column) { restore(y, row, column); });
-    const Epilogue epilogue(member);
-    Matrix out = member[job.parts > 1 ? kPartials : kOut];
-    out.data += place.part * job.part_stride;
+    const Epilogue epilogue{job.ending, member[job.ending.bias], member[job.ending.scale_result]};
+    Matrix out = member[job.out];
+    out.data += position.part * job.part_stride;
     each_strip<kStrip>(rows(), columns(), [&](int row, int column) {
       const Strip strip = strip_at(row, column);
       float y[kStrip];
       EACH(down, kStrip) y[down] = outputs[row + down][column];
-      if (job.parts == 1) epilogue.apply(y, strip, scales + row, scales + kTileM + column);
-      out.write(y, strip, job.out, job.parts > 1);
+      epilogue.apply(y, strip, scales + row, scales + kTileM + column);
+      out.write(y, strip, job.out_format);
     });
-  }
-
-  INLINE void restore(float& result, int row, int column) const {
-    if (Method::may_stand_in(result) && row < rows() && column < columns())
-      result = Method::restore(result, __ldg((const float*)member[kC].at(place.row + row, place.column + column)));
   }
 };

@@ -3,7 +3,7 @@
 // An FP16 MMA cuts each product toward zero, 24 or 25 bits below its largest term. With the anchor as that term, this
 // is the emulated unit's `align`. The MMA's result keeps only 23 bits, so each product is fed in 2 or 4 times: the sum
 // is then a multiple of the last place, and nothing more is lost. This rests on undocumented behaviour, which the
-// self-test checks on each device; tests/cuda/test_methods.py proves it against the hosts' presets.
+// self-test checks on each device. tests/cuda/test_other_hosts.py runs this file on a model of each host's instruction.
 #include "anchor.cuh"
 
 constexpr int kCopyBits = __CUDA_ARCH__ >= 900 ? 2 : 1;
@@ -14,12 +14,12 @@ struct Tensor : Anchored<Copies<kCopyBits>::kScaleBits> {
     Entries<4, 4> values;
   };
 
-  INLINE static void stage(Panel& panel, const Unit& unit, const Origin&) {
-    stage_powers(panel.powers, unit, [&](bool of_b, int word, const u32(&halves)[2][2]) {
+  INLINE static void stage(Panel& panel, const ChunkPair& chunks, const Origin&) {
+    stage_powers(panel.powers, chunks, [&](bool of_b, int word, const u32(&halves)[2][2]) {
       u32 values[2][2];
       EACH(line, 2)
         EACH(half, 2) values[line][half] = Copies<kCopyBits>::scaled(halves[line][half], of_b);
-      panel.values.at(unit.chunk, word, unit.pair) = fragment(of_b, values[0], values[1]);
+      panel.values.at(chunks.chunk, word, chunks.pair) = fragment(of_b, values[0], values[1]);
     });
   }
 

@@ -32,20 +32,20 @@ struct TensorWgmma : Anchored<Copies<2>::kScaleBits> {
     Powers powers;
   };
 
-  INLINE static void stage(Panel& panel, const Unit& unit, const Origin&) {
-    on_side(unit, [&](bool of_b, Format format) {
+  INLINE static void stage(Panel& panel, const ChunkPair& chunks, const Origin&) {
+    on_side(chunks, [&](bool of_b, Format format) {
       EACH(line, 2)
         EACH(entry, 2) {
           u32 halves[4], powers[4];
           EACH(at, 4) {
-            halves[at] = widen(word_of(unit.codes[line], 2 * entry + at / 2), at % 2, format);
+            halves[at] = widen(word_of(chunks.codes[line], 2 * entry + at / 2), at % 2, format);
             powers[at] = powers_of(halves[at], format);
             halves[at] = Copies<2>::scaled(halves[at], of_b);
           }
-          panel.powers.at(unit.chunk, entry, unit.pair, line) = {powers[0], powers[1], powers[2], powers[3]};
+          panel.powers.at(chunks.chunk, entry, chunks.pair, line) = {powers[0], powers[1], powers[2], powers[3]};
           EACH(word, 2) {
             const u32 x = halves[2 * word], y = halves[2 * word + 1];
-            panel.values.at(unit.chunk, 2 * entry + word, unit.pair, line) = {x, y, x, y};
+            panel.values.at(chunks.chunk, 2 * entry + word, chunks.pair, line) = {x, y, x, y};
           }
         }
     });

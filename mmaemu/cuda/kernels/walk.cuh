@@ -1,14 +1,13 @@
 // Which tile a thread block owns, and its walk along K, as in arithmetic/order.py.
 #pragma once
-#include "config.cuh"
 #include "job.cuh"
 
-struct Place {
+struct Position {
   int row, column, part;
   BatchIndex member;
 
   // Tiles are taken in bands of rows, so that the blocks running at one time share operands in the L2 cache.
-  INLINE explicit Place(const Job& job) {
+  INLINE explicit Position(const Job& job) {
     constexpr u32 kBand = larger(2048 / kTileM, 1);
     const u32 down = ceil_div(job.m, kTileM), across = ceil_div(job.n, kTileN);
     const u32 block = blockIdx.x, tile = block % (down * across), rest = block / (down * across);
@@ -65,6 +64,13 @@ struct Span {
     const int count = min(left_in_run, stretch_end - k);
     stop = k + count, left_in_run -= count, length = min(kDepth, count);
   }
+};
+
+// Which scales a chain takes: the index along K of the run that it starts. Division is slow, so it counts where it can.
+struct RunIndex {
+  int index = -1;
+
+  INLINE int move_to(const Job& job, int k) { return index = k == (index + 1) * job.run ? index + 1 : k / job.run; }
 };
 
 // One move of a walk: the span that it left, and the one that it reached.

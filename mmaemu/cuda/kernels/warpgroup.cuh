@@ -1,6 +1,6 @@
 // What the kernels built on Hopper's wgmma share.
 #pragma once
-#include "instruction.cuh"
+#include "generated/instructions.h"
 
 INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -3,7 +3,8 @@
 #include "copier.cuh"
 #include "warpgroup.cuh"
 
-static_assert(kShareM == 16 && kStagers && kBuffers >= 3, "a panel is filled while instructions may read the last two");
+static_assert(kShareM == 16 && kProducers && kBuffers >= 3,
+              "a panel is filled while instructions may read the last two");
 static_assert(kHeaderBytes % 1024 == 0 && kPanelBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
 
 struct Wgmma : Native {
@@ -15,8 +16,7 @@ struct Wgmma : Native {
   INLINE static int column(int pair) { return group_column() + pair / 2 * 8 + threadIdx.x % 4 * 2; }
 
   INLINE static u64 operand(u32 units, int at) {
-    return descriptor(units + Panel::slab_of(2 * at) * kLines * kChunksPerSlab + 2u * at % kChunksPerSlab, 1, 64,
-                      kSwizzle128);
+    return descriptor(units + Panel::unswizzled(0, 2 * at), 1, Panel::unswizzled(8, 0), kSwizzle128);
   }
 
   template <class> using Feed = Copier;
@@ -24,18 +24,10 @@ struct Wgmma : Native {
   const int group = warp_index() / 4;
   bool adds = true;  // or else the next instruction starts from +0
 
-  // Nothing overwrites the chunks of zeros. As copies of no bytes, they need no fence.
-  INLINE static void set_up(Panel& panel, Signal& full) {
-    if constexpr (kSpread == 2) {
-#pragma unroll 4
-      for (u32 gap = Stagers::index(); gap < kLines * kChunks; gap += kStagers)
-        copy_part_of_chunk(&panel.at(gap / kChunks, gap % kChunks * 2 + 1), nullptr, 0);
-      full.hold_for_copies();
-    }
-  }
-
   INLINE void multiply(Panel& panel, int length) {
-    const u32 a = units_of(&panel) + 8 * group_row(group), b = units_of(&panel) + 8 * (kTileM + group_column(group));
+    publish_to_wgmma();  // the Copier's copies are ordinary writes, and only now known to have arrived
+    const u32 a = units_of(&panel) + Panel::unswizzled(group_row(group), 0);
+    const u32 b = units_of(&panel) + Panel::unswizzled(kTileM + group_column(group), 0);
     if (length > kDepth - kPerInstruction) {
       wgmma_begin();
       EACH(at, kInstructionsPerSpan) instruction(acc, operand(a, at), operand(b, at), adds || at);

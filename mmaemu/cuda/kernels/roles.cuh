@@ -1,29 +1,29 @@
-// Who stages the panels, who multiplies them, and how a panel passes from one to the other.
-// Usually the same threads do both. With kStagers > 0, that many extra threads do nothing but stage, so that each
+// Producers fill the panels in shared memory, and workers multiply them. This file passes a panel between the two.
+// Usually the same threads do both. With kProducers > 0, that many extra threads do nothing but produce, so that each
 // group of 128 workers can keep a pace of its own and one's scalar work overlaps another's wgmma, and so that
-// a small tile's chain of blocks never waits for staging.
+// a small tile's chain of blocks never waits for its operands.
 #pragma once
 #include "async.cuh"
-#include "config.cuh"
+#include "job.cuh"
 
 // Barrier 0 is for all threads, barrier 1 for the workers, and the following ones for turns.
 struct Workers {
   static constexpr int kCount = kThreads;
   INLINE static u32 index() { return threadIdx.x; }
-  INLINE static void sync() { kStagers ? barrier_wait(1, kThreads) : __syncthreads(); }
+  INLINE static void sync() { kProducers ? barrier_wait(1, kThreads) : __syncthreads(); }
 };
 
 struct ExtraThreads {
-  static constexpr int kCount = kStagers;
+  static constexpr int kCount = kProducers;
   INLINE static u32 index() { return thread_index() - kThreads; }
 };
 
-using Stagers = Either<(kStagers > 0), ExtraThreads, Workers>;
+using Producers = Either<(kProducers > 0), ExtraThreads, Workers>;
 
-// Deal kItems to a team's threads, and show `visit` each of this thread's: its place in the share, and the item.
-template <class Team, int kItems, class Visit> INLINE void each_own(Visit visit) {
-  EACH(share, ceil_div(kItems, Team::kCount)) {
-    const u32 item = share * Team::kCount + Team::index() % Team::kCount;  // the % shows the compiler its range
+// Deal kItems to the threads of a role, and show `visit` each of this thread's: its place in the share, and the item.
+template <class Role, int kItems, class Visit> INLINE void each_own(Visit visit) {
+  EACH(share, ceil_div(kItems, Role::kCount)) {
+    const u32 item = share * Role::kCount + Role::index() % Role::kCount;  // the % shows the compiler its range
     if (item < kItems) visit(share, item);
   }
 }
@@ -46,13 +46,13 @@ struct Turns {
   }
 };
 
-// For each panel, one signal that the stagers have filled it and one that the workers are done with it.
+// For each panel, one signal that the producers have filled it and one that the workers are done with it.
 struct Signals {
   Signal full[kBuffers], free[kBuffers];
 
   INLINE void prepare() {
     if (threadIdx.x == 0)
-      EACH(buffer, kBuffers) full[buffer].expect(kStagers), free[buffer].expect(kThreads);
+      EACH(buffer, kBuffers) full[buffer].expect(kProducers), free[buffer].expect(kThreads);
   }
 
   // Once c has left the panels. Barrier 0 says as much, but racecheck sees that order only through these signals.
