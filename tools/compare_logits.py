@@ -23,6 +23,7 @@ def _sizes(hidden: int, intermediate: int, heads: int, kv_heads: int, **others: 
     return widths | {"num_attention_heads": heads, "num_key_value_heads": kv_heads} | others
 
 
+NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _EXPERTS = {"moe_intermediate_size": 768, "num_experts": 16, "num_experts_per_tok": 4}
 FAMILIES = {
     "llama": _sizes(2048, 8192, 32, 8),
@@ -30,7 +31,7 @@ FAMILIES = {
     "qwen3": _sizes(1024, 3072, 16, 8, head_dim=128),
     "mistral": _sizes(4096, 14336, 32, 8),
     "gemma": _sizes(2048, 16384, 8, 1, head_dim=256),
-    "gemma2": _sizes(2304, 9216, 8, 4, head_dim=256, attn_logit_softcapping=None),
+    "gemma2": _sizes(2304, 9216, 8, 4, head_dim=256),
     "gemma3_text": _sizes(1152, 6912, 4, 1, head_dim=256, sliding_window=32),
     "gpt2": {"n_positions": 8192},
     "gpt_neox": _sizes(768, 3072, 12, 12),
@@ -68,7 +69,7 @@ def prompts(options: argparse.Namespace) -> tuple[torch.Tensor, torch.Tensor]:
 
 def logits(model: Any, tokens: torch.Tensor, mask: torch.Tensor, options: argparse.Namespace) -> torch.Tensor:
     """Of each generated token, with their log_softmax, as bits."""
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if options.flash else nullcontext():
+    with sdpa_kernel(NOT_CUDNN) if options.flash else nullcontext():
         generation = model.generate(
             tokens.to(model.device),
             attention_mask=mask.to(model.device),
@@ -90,7 +91,8 @@ def compare(family: str, options: argparse.Namespace) -> bool:
         model, start = model.to(device), time.perf_counter()
         try:
             with mmaemu.emulate(torch.cuda.get_device_name(), ops="all"):
-                differing = int((logits(model, *inputs, options) != native).any(0).sum())
+                emulated = logits(model, *inputs, options)
+            differing = int((emulated != native).any(0).sum())
             outcome = f"{differing:,} of {native[0].numel():,} logits differ"
         except mmaemu.NotReproducibleError as error:
             differing, outcome = 1, f"refused: {error}"
@@ -107,8 +109,8 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
     for name, default in {"layers": 2, "vocabulary": 4096, "batch": 1, "tokens": 50, "steps": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--flash", action="store_true", help="use FlashAttention, which decoding past 256 tokens needs")
-    parser.add_argument("--attention", choices=("sdpa", "eager"), default="sdpa")
+    parser.add_argument("--flash", action="store_true", help="turn cuDNN off, as decoding past 256 tokens needs")
+    parser.add_argument("--attention", choices=("sdpa", "eager"))
     parser.add_argument("--experts", choices=("eager", "grouped_mm", "batched_mm"))
     return parser.parse_args(arguments)
 
