@@ -265,6 +265,7 @@ CASES = {
     "index_add": _index_add,
     "outer": _outer,
     "copies": _copies,
+    "one_hot": lambda d: (*(x := d.integers(60, d.size(99), 4)).aminmax(), F.one_hot(x, 61)),
     "constants": _constants,
     "predicates": _predicates,
     "integer_work": _integer_work,

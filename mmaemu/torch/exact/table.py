@@ -35,7 +35,7 @@ AGREEING = frozenset({
 AGREEING_ON_INTEGERS = frozenset({
     "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "floor_divide", "remainder", "fmod", "sign",
     "cumprod", "prod", "isin", "bincount", "searchsorted", "bucketize", "_unique2", "unique_consecutive",
-    "scatter_add",
+    "scatter_add", "aminmax",
 })
 # fmt: on
 
