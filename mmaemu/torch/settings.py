@@ -13,6 +13,7 @@ from mmaemu.library.splits import UnsureWorkspace
 _MIB = 1 << 20
 _USUAL_LT = _MIB
 _USUAL_CUBLAS = (32 * _MIB, 8 * _MIB + (128 << 10))  # from Hopper on, and before it
+_HAS_SIZE_SETTERS = hasattr(torch._C, "_cuda_getCublasLtWorkspaceSize")
 _REDUCTIONS = {
     torch.float16: torch._C._get_cublas_allow_fp16_reduced_precision_reduction,
     torch.bfloat16: torch._C._get_cublas_allow_bf16_reduced_precision_reduction,
@@ -64,7 +65,7 @@ def require_usual_sums(dtype: torch.dtype, split_is_given: bool) -> None:
 
 def changed_workspace(environment: Environment, through_lt: bool) -> UnsureWorkspace | None:
     """The workspace that this torch would give cuBLASLt, or plain cuBLAS, if it may not be the usual one."""
-    if hasattr(torch._C, "_cuda_getCublasLtWorkspaceSize") and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if _HAS_SIZE_SETTERS and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         sizes = torch.backends.cuda.cublas_workspace_size(), torch.backends.cuda.cublaslt_workspace_size()
         return _workspaces(environment, *sizes)[through_lt]
     return _workspaces(environment)[through_lt]
