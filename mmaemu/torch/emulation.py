@@ -7,8 +7,6 @@ import warnings
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import AbstractContextManager, ExitStack
 from functools import wraps
-from importlib import import_module
-from importlib.util import find_spec
 from types import FrameType
 from typing import Any, TypeVar, cast
 
@@ -23,7 +21,6 @@ from mmaemu.torch.options import encode_options
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPS = ("fp8", "matmul", "all")
-_EXACT = "mmaemu.torch.exact"
 
 
 def emulate(preset: str | Preset = "hopper", *, ops: str = "matmul", **options: Any) -> "Emulation":
@@ -137,10 +134,10 @@ class _Shared(threading.local):
 
 
 def _exact_mode() -> AbstractContextManager[Any]:
-    if find_spec(_EXACT) is None:
-        raise NotImplementedError("ops='all' is not available; use ops='matmul'")
+    from mmaemu.torch import exact
+
     held = ExitStack()
-    held.enter_context(import_module(_EXACT).mode())
+    held.enter_context(exact.mode())
     held.enter_context(rerouting.watching_every_operator())
     return held
 

@@ -164,3 +164,31 @@ def test_a_block_that_rerouted_nothing_warns_unless_it_failed():
         raise KeyError
     with pytest.raises(ValueError, match="ops must be one of"):
         mmaemu.emulate(ops="linear")
+
+
+def test_every_operator_follows_blocks_that_overlap():
+    def every_operator():
+        with block("H100", ops="all") as run:
+            x.rsqrt()
+            yield run
+
+    x = values(4, dtype=torch.float32)
+    with block("H100", ops="all") as first:
+        generator = every_operator()
+        second = next(generator)
+        x.rsqrt()
+    torch.linalg.inv(x.view(2, 2)), x.rsqrt()
+    assert (first.calls, second.calls, list(generator)) == ({"rsqrt": 1}, {"rsqrt": 1}, [])
+    assert torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_what_cannot_take_every_operators_arithmetic_is_refused():
+    x, w = values(8, 8).requires_grad_(), values(8, 8)
+    with block("H100", ops="all"):
+        y = x @ w
+        with pytest.raises(mmaemu.NotReproducibleError, match="force_eager"):
+            torch.compile(torch.mm, backend="eager")(w, w)
+        with pytest.raises(mmaemu.NotReproducibleError, match="torch's mm"):
+            w.float() @ w.float()
+    with pytest.raises(mmaemu.NotReproducibleError, match=r"call backward\(\)"):
+        y.backward(w)
