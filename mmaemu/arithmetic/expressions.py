@@ -106,7 +106,7 @@ class Expr:
         if isinstance(other, Expr):
             assert other.lane == lane, f"{other.lane} meets {lane}"
             return other
-        return Expr(self.engine, lane, self.engine.constant(np.array(other).astype(lane)[()]))
+        return Expr(self.engine, lane, self.engine.constant(np.array([other]).astype(lane)[0]))
 
     def apply(self, operation: str, *others: "Expr", result: Lane | None = None) -> "Expr":
         lane = result or self.lane

@@ -56,6 +56,7 @@ def prepare(plan: Map | Fold) -> TaskSet:
     accesses = tuple((lane, None if strides is None else min(strides[-1], _ANY)) for lane, strides in plan.arrays)
     strides = [[step * lane.itemsize for step in steps or [0] * len(plan.shape)] for lane, steps in plan.arrays]
     axes = Table(reversed(list(zip(plan.shape, *strides, strict=True))))
+    order: tuple[int, ...]
     if isinstance(plan, Map):
         compute, each, scratch, order = kernel(_write_map, target, lanes, plan.formula, accesses), 1, 0, ()
     else:

@@ -1,6 +1,6 @@
 """What a backend is asked to do with formulas: apply one to each element, or fold rows in a given order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol, Self
@@ -57,7 +57,7 @@ class Map(Strided):
     formula: Callable[..., Expr]
 
 
-class Folding(Protocol):
+class Folding(Hashable, Protocol):
     """How a row becomes `results` codes. A state is `states` float32 values, which start as zeros."""
 
     @property
@@ -86,6 +86,11 @@ class RowOrder:
 
     picks: NDArray[np.int32]
     merges: tuple[tuple[int, int], ...]
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it takes too much memory to be kept between calls."""
+        return self.picks.size > 1 << 20
 
     @cached_property
     def table(self) -> NDArray[np.int32]:

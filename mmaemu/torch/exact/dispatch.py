@@ -17,7 +17,7 @@ from mmaemu.runtime import floatmode
 from mmaemu.torch.blocks import Run, active_run
 from mmaemu.torch.exact import composites, conversions, scalars
 from mmaemu.torch.exact.refusal import Refusal
-from mmaemu.torch.exact.table import AGREEING, AGREEING_ON_INTEGERS, BOOKKEEPING, EMULATED
+from mmaemu.torch.exact.table import AGREEING, AGREEING_ON_INTEGERS, BOOKKEEPING, EMULATED, WIDENED_BY_AUTOCAST
 from mmaemu.torch.products import REROUTED
 
 Handler = Callable[..., Any]
@@ -32,7 +32,7 @@ def mode() -> TorchDispatchMode:
     return _Exact()  # type: ignore[no-untyped-call]
 
 
-class _Exact(TorchDispatchMode):
+class _Exact(TorchDispatchMode):  # type: ignore[no-untyped-call]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """torch's wrapper would import its compiler, and double the cost of each call."""
@@ -82,7 +82,7 @@ def _handler(func: OpOverload, name: str) -> Handler | None:
     if func in REROUTED or func.namespace in ("mmaemu", "profiler", "prim"):
         return None
     if func.namespace == "aten" and (emulated := _emulated(func, name)):
-        return partial(_unless_meta, emulated)
+        return partial(_unless_meta, partial(_unless_autocast, emulated) if name in WIDENED_BY_AUTOCAST else emulated)
     if func.has_kernel_for_dispatch_key(_COMPOSITE):  # these come whole under inference_mode
         return _decomposed
     if func.namespace != "aten":
@@ -133,9 +133,18 @@ def _unless_meta(handler: Handler, *args: Any, **kwargs: Any) -> Any:
     return None if _has_no_data(args, kwargs) else handler(*args, **kwargs)
 
 
+def _unless_autocast(handler: Handler, x: Any, *args: Any, **kwargs: Any) -> Any:
+    if getattr(x, "dtype", None) in (torch.float16, torch.bfloat16) and x.is_cpu:
+        with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]  # autocast is off down here
+            if torch.is_autocast_enabled("cpu"):
+                raise Refusal("a card's autocast runs it in float32, and a CPU's does not", "convert the model instead")
+    return handler(x, *args, **kwargs)
+
+
 def _has_no_data(args: Any, kwargs: Any) -> bool:
-    if args and isinstance(args[0], Tensor):
-        return args[0].is_meta
+    for x in args:
+        if isinstance(x, Tensor):
+            return x.is_meta
     return str(kwargs.get("device")) == "meta"
 
 

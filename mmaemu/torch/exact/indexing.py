@@ -51,7 +51,7 @@ def index_add_(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: flo
     """Atomic additions. Those of float32 drop subnormals, and those of 16 bits also add +0 to a neighbour."""
     if not (x.is_floating_point() or x.is_complex()):
         return x.index_add_(dim, index, source, alpha=alpha)
-    if alpha != 1 or index.unique().numel() < index.numel():
+    if alpha != 1 or torch.unique(index).numel() < index.numel():
         raise Refusal("it is known only for alpha=1 and indices that do not repeat", "add each group with its own call")
     before = x.index_select(dim, index)
     if source.dtype != x.dtype or source.shape != before.shape:

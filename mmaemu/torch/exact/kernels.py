@@ -71,7 +71,8 @@ def folded(
     shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
     out = torch.empty((folding.results, *shape), dtype=dtype, device=x.device)
     inputs = (*(_input(each, len(shape)) for each in (x, *others)), Input(FORMATS[dtype].code_dtype, out.stride()[1:]))
-    _fold_launch(Fold(shape, inputs, folding, order), x.device, _uses_reference(), get_num_threads())((x, *others, out))
+    prepare = _fold_launch.__wrapped__ if order.is_large else _fold_launch
+    prepare(Fold(shape, inputs, folding, order), x.device, _uses_reference(), get_num_threads())((x, *others, out))
     return out
 
 

@@ -1,6 +1,7 @@
 """The order in which each of torch's CUDA kernels adds up a row."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, wraps
 from math import prod
 from typing import Any, NamedTuple
 
@@ -15,18 +16,31 @@ Axes = tuple[tuple[int, int], ...]  # the length and the stride of each
 
 WARP = 32
 VECTOR_BYTES = 16
-_KEPT = 32  # orders of each kind; one takes 4 bytes for each element of a row
 _CARD_THREADS = 132 * 2048  # that an H100 SXM or an H200 runs at once
 
 
-@lru_cache(maxsize=_KEPT)
+def _kept(build: Callable[..., RowOrder]) -> Callable[..., RowOrder]:
+    """Keep the latest orders, so that their kernels are prepared once."""
+    cached = lru_cache(maxsize=16)(build)
+
+    @wraps(build)
+    def order(*args: Any, **kwargs: Any) -> RowOrder:
+        result = cached(*args, **kwargs)
+        if result.is_large:
+            cached.cache_clear()
+        return result
+
+    return order
+
+
+@_kept
 def dealt(length: int, threads: int, run: int = 1, stride: int = 1, by_warps: bool = False) -> RowOrder:
     """Threads take `run` elements each in turn. Then halves are added: of all threads, or of each warp first."""
     picks = _in_turn(0, length, threads, run)
     return _halved(np.where(picks < 0, -1, picks * stride)[None], by_warps)
 
 
-@lru_cache(maxsize=_KEPT)
+@_kept
 def long_softmax(length: int, threads: int, run: int, first: int) -> RowOrder:
     """Single elements up to an aligned address, whole rounds of vectors, and single elements again."""
     phases = []
@@ -47,7 +61,7 @@ class _Block(NamedTuple):
     vectorized: bool
 
 
-@lru_cache(maxsize=_KEPT)
+@_kept
 def reduction(reduced: Axes, kept: Axes, size: int, first: int, results: int) -> RowOrder:
     """Reduce.cuh, for `sum` and `mean`. Axes are in the tensor's order, and `first` is its offset in elements."""
     reduced, kept = _joined(_by_stride(reduced)), _joined(kept[::-1])

@@ -111,7 +111,7 @@ def clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Tens
 
 
 def arange(*bounds: float, dtype: torch.dtype | None = None, **options: Any) -> Tensor | None:
-    native = torch.arange(*bounds, dtype=dtype, **options)  # type: ignore[call-overload]
+    native = torch.arange(*bounds, dtype=dtype, **options)
     if not native.is_floating_point():
         return native
     format_of(native.dtype)

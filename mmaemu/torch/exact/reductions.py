@@ -1,6 +1,5 @@
 """`sum`, `mean`, `softmax` and `log_softmax`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -56,7 +55,7 @@ class _SumOfExponentials(_Sum):
 
 
 def total(
-    x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    x: Tensor, dim: list[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor | None:
     dtype = dtype or x.dtype
     if dtype.is_floating_point or dtype.is_complex:
@@ -71,9 +70,7 @@ def running_total(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> T
     return cast(x, dtype).cumsum(dim, dtype=dtype) if x.is_floating_point() else None
 
 
-def mean(
-    x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
-) -> Tensor:
+def mean(x: Tensor, dim: list[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
     return _reduce(x, dim, keepdim, dtype or x.dtype, is_mean=True)
 
 
@@ -115,7 +112,7 @@ def _softmax_order(x: Tensor, dim: int, half_to_float: bool) -> tuple[RowOrder, 
     return orders.long_softmax(length, 1024, vector, first), False
 
 
-def _reduce(x: Tensor, dim: Sequence[int] | None, keepdim: bool, dtype: torch.dtype, is_mean: bool) -> Tensor:
+def _reduce(x: Tensor, dim: list[int] | None, keepdim: bool, dtype: torch.dtype, is_mean: bool) -> Tensor:
     out = format_of(dtype)
     if not (dtype == torch.float32 and x.dtype in (torch.float16, torch.bfloat16)):
         x = cast(x, dtype)

@@ -1,6 +1,6 @@
 """Operators that pick or order elements. Devices differ only on ties, signed zeros and NaN."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -18,7 +18,7 @@ _NETWORK = 32  # up to this many elements are sorted by a bitonic network, which
 def extreme(native: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
     """For `amax` and `amin`. Of equal zeros or NaNs, the card keeps whichever its order of comparisons leaves."""
 
-    def handler(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor | None:
+    def handler(x: Tensor, dim: tuple[int, ...] = (), keepdim: bool = False) -> Tensor | None:
         result = native(x, dim, keepdim)
         if not x.is_floating_point() or (result.abs() > 0).all():
             return result
@@ -118,7 +118,7 @@ def _bitonic(keys: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 @cache
-def _stages() -> list[tuple[NDArray[Any], ...]]:
+def _stages() -> list[Any]:
     pair, stages = np.arange(_NETWORK // 2), []
     for size in (2, 4, 8, 16, 32):
         for level in range(1, size.bit_length()):

@@ -37,6 +37,12 @@ AGREEING_ON_INTEGERS = frozenset({
     "cumprod", "prod", "isin", "bincount", "searchsorted", "bucketize", "_unique2", "unique_consecutive",
     "scatter_add", "aminmax",
 })
+
+# Emulated operators whose 16-bit operands autocast converts on a card, but not on a CPU.
+WIDENED_BY_AUTOCAST = frozenset({
+    "exp", "log", "log2", "pow", "reciprocal", "rsqrt", "sum", "_softmax", "_log_softmax", "native_layer_norm",
+    "_fused_rms_norm",
+})
 # fmt: on
 
 # Each takes the operator's arguments, and returns None where the device's own kernel is right for them.

@@ -68,6 +68,13 @@ def test_a_custom_preset_gets_the_h100s_operators():
         assert same_bits(mine, X.exp())
 
 
+def test_a_cpus_autocast_is_refused_where_a_cards_differs():
+    with exact(), torch.autocast("cpu"):
+        assert X.softmax(1).dtype == torch.float32
+        with pytest.raises(NotReproducibleError, match="autocast"):
+            X.bfloat16().softmax(1)
+
+
 def test_a_custom_operator_is_refused():
     @torch.library.custom_op("mmaemu_tests::double", mutates_args=())
     def double(x: torch.Tensor) -> torch.Tensor:
@@ -145,6 +152,7 @@ def test_torchs_own_errors_remain(call):
 def test_meta_tensors_pass():
     with exact():
         assert torch.randn(3, 4, device="meta").log1p().exp().softmax(1).shape == (3, 4)
+        assert (2 ** torch.arange(3.0, device="meta")).is_meta
 
 
 def test_calls_are_counted():
