@@ -7,7 +7,7 @@ from typing import Any
 from mmaemu.arithmetic.epilogue import Epilogue, Stage, reads_scales
 from mmaemu.arithmetic.formats import FP32, Format
 from mmaemu.arithmetic.order import Order
-from mmaemu.cuda.kernels.epilogue import ENDING, PROMOTION, USUAL_PROMOTIONS
+from mmaemu.cuda.kernels.epilogue import ENDING, PROMOTION, USUAL_PROMOTIONS, in_rounds
 from mmaemu.cuda.structs import FORMAT, I64, INT, Repeated, Struct
 from mmaemu.cuda.views import AXES, RESULT, STRIDED, Layout, View, Work
 from mmaemu.plans.matmul import Shape
@@ -76,7 +76,8 @@ class Job(Work):
 
     def ending_fields(self) -> dict[str, Any]:
         arrays = {"bias": self.per_output(Slot.BIAS), "scale_result": self.per_output(Slot.SCALE_RESULT)}
-        return arrays | {"bias_format": self.bias, "count": len(self.epilogue.ending), "stages": self.epilogue.ending}
+        rounds = in_rounds(self.epilogue.ending)
+        return arrays | {"bias_format": self.bias, "count": len(rounds), "rounds": rounds}
 
     def _may_join(self, axis: int) -> bool:
         shares_b = not any(self.views[slot].strides[axis] for slot in OF_B if slot in self.views)

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
+from mmaemu.arithmetic.epilogue import reads_scales
 from mmaemu.arithmetic.formats import FP32, Format
 from mmaemu.arithmetic.order import Turn, ceil_div
 from mmaemu.cuda.job import JOB, Job, Slot
 from mmaemu.cuda.kernel import CHUNK_BYTES, SECTOR_BYTES, Kernel
-from mmaemu.cuda.kernels.add_parts import ADD_PARTS, in_launches
+from mmaemu.cuda.kernels.add_parts import ADD_PARTS, STRIP_ROWS, in_launches
 from mmaemu.cuda.kernels.align_rows import ALIGN_ROWS
 from mmaemu.cuda.kernels.epilogue import USUAL_PROMOTIONS
 from mmaemu.cuda.launch import THREADS, Launch, Program
@@ -142,17 +143,21 @@ def _sum_of_parts(job: Job, parts: View, gpu: Gpu) -> Iterator[Launch]:
 
 
 def _add_parts(job: Job, parts: View | None, parts_format: Format, turns: list[Turn], gpu: Gpu) -> Launch:
+    *batch, m, n = job.shape
+    strips = (*batch, ceil_div(m, STRIP_ROWS), n)
     return ADD_PARTS.launch(
         gpu,
-        ceil_div(prod(job.shape), THREADS),
+        ceil_div(prod(strips), THREADS),
         THREADS,
         0,
-        extent=job.shape,
+        extent=strips,
+        rows=m,
         parts=parts,
         part_stride=job.part_stride,
         parts_format=parts_format,
         scale_a=job.per_output(Slot.SCALE_A),
         scale_b=job.per_output(Slot.SCALE_B),
+        reads_scales=reads_scales(job.epilogue.ending),
         scale_row_shift=job.scale_shifts[0],
         scale_column_shift=job.scale_shifts[1],
         ending=job.ending_fields(),

@@ -14,9 +14,11 @@ from mmaemu.arithmetic.formats import BF16, E4M3, FP32
 from mmaemu.arithmetic.order import Order, Turn
 from mmaemu.cuda.call import plan_program
 from mmaemu.cuda.kernels.add_parts import DEEPEST, MOST_TURNS, in_launches
+from mmaemu.cuda.kernels.epilogue import in_rounds
 from mmaemu.cuda.methods import METHODS, kernels_of
 from mmaemu.cuda.source import kernel_source
 from mmaemu.cuda.views import row_major
+from mmaemu.library.scaling import Scaling, epilogue_of
 from mmaemu.plans.matmul import FAMILIES, Operands, Plan
 from tests.support import ROOT
 from tests.support.instructions import instruction
@@ -56,6 +58,13 @@ def test_any_turns_are_fitted_into_launches_that_add_the_same_pairs(turns):
     assert got == want
 
 
+@pytest.mark.parametrize("order", ["together", "a_first", "b_first"])
+@pytest.mark.parametrize("addend", ["+0", "-0", "bias", "reduce"])
+def test_a_librarys_ending_takes_one_round(order, addend):
+    ending = epilogue_of(Scaling(order, addend=addend), has_bias=True, scales_result=True).ending
+    assert [tuple(slots.values()) for slots in in_rounds(ending)] == [ending]
+
+
 def planned(epilogue, run=None, k=64, out=FP32, **arrays):
     plan = Plan(HOPPER_FP8, (), 2, 3, Order(k, 64, run=run), out, epilogue, bias=FP32)
     shapes = Operands((2, k), (k, 3), **arrays)
@@ -67,7 +76,7 @@ def planned(epilogue, run=None, k=64, out=FP32, **arrays):
     ("epilogue", "message"),
     [
         (Epilogue(ending=(ADD_TOTAL,)), "know no addend like total"),
-        (Epilogue(ending=(RoundTo(E4M3),)), "know no action like round to e4m3"),
+        (Epilogue(ending=(RoundTo(E4M3),)), "know no rounding like round to e4m3"),
         (Epilogue(ending=("a new stage",)), "know no stage like a new stage"),
         (Epilogue(ending=(ADD_BIAS,) * 17), "at most 16"),
         (Epilogue(ending=(MultiplyAdd("ab"),)), "which the call lacks"),

@@ -4,50 +4,70 @@
 #include "generated/AddPartsArguments.h"
 #include "generated/config.h"
 
+using Sums = float[kStripRows];
+
 // The sums that wait to be added. Registers need constant indices, so they all move at each change of depth.
 struct Stack {
-  float top = 0, below[kDeepest - 1];
+  Sums top, below[kDeepest - 1];
 
-  INLINE void take(float part, int additions) {
+  INLINE void take(const Sums& part, int additions) {
     if (!additions) {
-      EACH(up, kDeepest - 2) below[kDeepest - 2 - up] = below[kDeepest - 3 - up];
-      below[0] = top, top = part;
+      EACH(row, kStripRows) {
+        EACH(up, kDeepest - 2) below[kDeepest - 2 - up][row] = below[kDeepest - 3 - up][row];
+        below[0][row] = top[row], top[row] = part[row];
+      }
       return;
     }
-    top = __fadd_rn(top, part);
+    EACH(row, kStripRows) top[row] = __fadd_rn(top[row], part[row]);
 #pragma unroll 1
-    while (--additions) {
-      top = __fadd_rn(below[0], top);
-      EACH(down, kDeepest - 2) below[down] = below[down + 1];
-    }
+    while (--additions)
+      EACH(row, kStripRows) {
+        top[row] = __fadd_rn(below[0][row], top[row]);
+        EACH(down, kDeepest - 2) below[down][row] = below[down + 1][row];
+      }
   }
 };
 
+// A thread takes a strip of one column. `extent` counts the strips, not the rows.
 OPERATION_KERNEL(add_parts, AddPartsArguments) {
-  const Element<> element(arguments.extent);
+  constexpr int kRowAxis = kAxes - 2, kColumnAxis = kAxes - 1, kLoadedAtOnce = 2;
+  Element<> element(arguments.extent);
   if (!element.exists) return;
-  const u8* first = element.in(arguments.parts);
+  const u32 first_row = element.along[kRowAxis] *= kStripRows;
+  const Strip strip = {0, 0, arguments.rows - (int)first_row};
+  const auto matrix = [&](const Strided& array) { return Matrix{element.in(array), array.strides[kRowAxis], 0}; };
+
+  const Matrix first = matrix(arguments.parts);
   Stack stack = {};
-  if (is_fp16(arguments.parts_format)) {
-    stack.top = from_half(load_code(first, 2));
+  if (!is_fp32(arguments.parts_format)) {
+    first.read(stack.top, strip, arguments.parts_format);
   } else {
-    constexpr int kAtOnce = 4;  // loads in flight
 #pragma unroll 1
-    for (int done = 0; done < arguments.count; done += kAtOnce) {
+    for (int done = 0; done < arguments.count; done += kLoadedAtOnce) {
       const Turn* turns = arguments.turns + done;
-      float parts[kAtOnce];
-      EACH(at, kAtOnce)
-        if (done + at < arguments.count) parts[at] = *(const float*)(first + turns[at].part * arguments.part_stride);
-      EACH(at, kAtOnce)
+      Sums parts[kLoadedAtOnce];
+      EACH(at, kLoadedAtOnce)
+        if (done + at < arguments.count)
+          Matrix{first.data + turns[at].part * arguments.part_stride, first.row_stride, 0}.read(parts[at], strip);
+      EACH(at, kLoadedAtOnce)
         if (done + at < arguments.count) stack.take(parts[at], turns[at].additions);
     }
   }
-  Element<> scaled = element;
-  scaled.along[kAxes - 2] >>= arguments.scale_row_shift, scaled.along[kAxes - 1] >>= arguments.scale_column_shift;
+
   const Ending& ending = arguments.ending;
-  const Strip only = {0, 0, 1};
-  float y[] = {stack.top};
-  Epilogue{ending, {element.in(ending.bias)}, {element.in(ending.scale_result)}}.apply(
-      y, only, (const float*)scaled.in(arguments.scale_a), (const float*)scaled.in(arguments.scale_b));
-  Matrix{element.in(arguments.out)}.write(y, only, arguments.out_format);
+  if (ending.count) {
+    float a[kStripRows] = {}, b = 0;
+    if (arguments.reads_scales) {
+      Element<> shared = element;
+      shared.along[kRowAxis] = 0, shared.along[kColumnAxis] >>= arguments.scale_column_shift;
+      const Matrix of_a = {shared.in(arguments.scale_a), arguments.scale_a.strides[kRowAxis], 0};
+      EACH(row, kStripRows)
+        if (row < strip.count) a[row] = __ldg((const float*)of_a.at((first_row + row) >> arguments.scale_row_shift, 0));
+      b = __ldg((const float*)shared.in(arguments.scale_b));
+    }
+    const Epilogue epilogue{ending.bias_format, matrix(ending.bias), matrix(ending.scale_result)};
+#pragma unroll 1
+    for (int index = 0; index < ending.count; ++index) epilogue.apply(ending.rounds[index], stack.top, strip, a, &b);
+  }
+  matrix(arguments.out).write(stack.top, strip, arguments.out_format);
 }

@@ -10,15 +10,18 @@ from mmaemu.cuda.structs import FORMAT, I64, INT, Repeated, Struct
 from mmaemu.cuda.views import EXTENT, STRIDED
 
 MOST_TURNS, DEEPEST = 128, 9  # in one launch
+STRIP_ROWS = 4  # that one thread takes
 
 _ARGUMENTS = Struct(
     "AddPartsArguments",
     extent=EXTENT,
+    rows=INT,
     parts=STRIDED,  # the first part's results
     part_stride=I64,
     parts_format=FORMAT,  # float32; or float16, for the c of a call with K = 0, which is then the only part
     scale_a=STRIDED,
     scale_b=STRIDED,
+    reads_scales=INT,
     scale_row_shift=INT,
     scale_column_shift=INT,
     ending=ENDING,
@@ -27,7 +30,9 @@ _ARGUMENTS = Struct(
     count=INT,
     turns=Repeated(Struct("Turn", Turn._asdict, part=INT, additions=INT), MOST_TURNS),
 )
-ADD_PARTS = Operation("add_parts", _ARGUMENTS, config=f"constexpr int kDeepest = {DEEPEST};", prebuilt=True)
+ADD_PARTS = Operation(
+    "add_parts", _ARGUMENTS, config=f"constexpr int kDeepest = {DEEPEST}, kStripRows = {STRIP_ROWS};", prebuilt=True
+)
 
 
 class _Sum(NamedTuple):

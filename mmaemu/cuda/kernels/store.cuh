@@ -66,15 +66,25 @@ struct TileEnds {
 
   // `scales` holds its lines' scales, if the job applies any at the end.
   INLINE void store(const float* scales) {
-    const Epilogue epilogue{job.ending, member[job.ending.bias], member[job.ending.scale_result]};
+    const Ending& ending = job.ending;
+    const Epilogue epilogue{ending.bias_format, member[ending.bias], member[ending.scale_result]};
     Matrix out = member[job.out];
     out.data += position.part * job.part_stride;
-    each_strip<kStrip>(rows(), columns(), [&](int row, int column) {
-      const Strip strip = strip_at(row, column);
-      float y[kStrip];
-      EACH(down, kStrip) y[down] = outputs[row + down][column];
-      epilogue.apply(y, strip, scales + row, scales + kTileM + column);
-      out.write(y, strip, job.out_format);
-    });
+    // A thread has the same strips in every round, so none waits for another.
+    int index = 0;
+#pragma unroll 1
+    do {
+      const Round round = ending.rounds[index];
+      const bool is_last = ++index >= ending.count;
+      each_strip<kStrip>(rows(), columns(), [&](int row, int column) {
+        const Strip strip = strip_at(row, column);
+        float y[kStrip];
+        EACH(down, kStrip) y[down] = outputs[row + down][column];
+        if (ending.count) epilogue.apply(round, y, strip, scales + row, scales + kTileM + column);
+        if (is_last) out.write(y, strip, job.out_format);
+        else
+          EACH(down, kStrip) outputs[row + down][column] = y[down];
+      });
+    } while (index < ending.count);
   }
 };
