@@ -82,9 +82,15 @@ def _upload(instruction: Instruction, a: Any, b: Any, c: Any) -> tuple[Plan, Ope
     return plan, call.upload(codes, Place(instruction.index))  # type: ignore[arg-type]
 
 
+def kernel_for(instruction: Instruction, arch: int) -> Kernel:
+    """The smallest that runs the whole instruction, whichever preset is on trial as its model."""
+    own = next(each for each in instructions_of(arch) if replace(instruction, preset=each.preset, index=0) == each)
+    method = METHODS[own.name.replace(".", "_")]
+    return Kernel(method, own.arithmetic, method.tiles(own.arithmetic, arch)[-1])
+
+
 def _on_hardware(instruction: Instruction, plan: Plan, operands: Operands[DeviceArray]) -> Callable[[], DeviceArray]:
-    method, arch = METHODS[instruction.name.replace(".", "_")], device_info(instruction.index).arch
-    smallest = Kernel(method, plan.arithmetic, method.tiles(plan.arithmetic, arch)[-1])
+    smallest = kernel_for(instruction, device_info(instruction.index).arch)
     return call.prepare(plan, operands, lambda job: smallest, Gpu.of(instruction.index))
 
 
