@@ -8,6 +8,7 @@ import math
 import zlib
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -121,7 +122,8 @@ def _index_add(d):
 
 def _outer(d):
     batch, m, n = d.size(4), d.size(128), d.size(4096)
-    return d.normal(1, m, 1, dtype=torch.float32).expand(batch, m, 1) @ d.integers(d.pick(3, 5000), batch, 1, n).float()
+    frequencies = d.normal(1, m, 1, dtype=torch.float32).abs().expand(batch, m, 1)
+    return frequencies @ d.integers(d.pick(3, 5000), batch, 1, n).float()
 
 
 def _bytes(x):
@@ -284,6 +286,12 @@ def run(name, seed, device="cpu"):
         results = CASES[name](Draw(name, seed, device))
     results = results if isinstance(results, tuple) else (results,)
     return [r.cpu().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy() for r in results]
+
+
+def require_hopper():
+    card = torch.cuda.get_device_properties(0)
+    if (card.major, card.multi_processor_count) != (9, 132) or not torch.__version__.startswith("2.11."):
+        pytest.skip("needs torch 2.11 on an H100 SXM or an H200")
 
 
 def digest(results):

@@ -15,7 +15,7 @@ from mmaemu.hardware.chips import PRESETS, resolve_preset
 from mmaemu.hardware.preset import Preset
 from mmaemu.runtime import floatmode
 from mmaemu.torch.blocks import Run, active_run
-from mmaemu.torch.exact import composites, conversions, scalars
+from mmaemu.torch.exact import composites, conversions, experts, scalars
 from mmaemu.torch.exact.refusal import Refusal
 from mmaemu.torch.exact.table import AGREEING, AGREEING_ON_INTEGERS, BOOKKEEPING, EMULATED, WIDENED_BY_AUTOCAST
 from mmaemu.torch.products import REROUTED
@@ -79,6 +79,8 @@ def _route(func: OpOverload) -> tuple[Handler | None, str]:
 def _handler(func: OpOverload, name: str) -> Handler | None:
     if func in composites.WHOLE:
         return composites.WHOLE[func]
+    if func is torch.ops.aten._grouped_mm.default:
+        return experts.require_one_choice
     if func in REROUTED or func.namespace in ("mmaemu", "profiler", "prim"):
         return None
     if func.namespace == "aten" and (emulated := _emulated(func, name)):

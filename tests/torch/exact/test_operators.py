@@ -14,13 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from mmaemu.torch.exact import table  # noqa: E402
 from tests.support.float_modes import flush_to_zero  # noqa: E402
-from tests.support.operator_cases import CASES, digest, run  # noqa: E402
+from tests.support.operator_cases import CASES, digest, require_hopper, run  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:mmaemu.emulate rerouted nothing")
 
 # The digest of each seed's results, from torch 2.11 on an H100.
 RECORDED = json.loads((Path(__file__).parents[2] / "data" / "h100_operators.json").read_text())
-MAY_REFUSE = {"amax", "max_dim", "max_wild", "layer_norm", "outer"}  # a few of their seeds
+MAY_REFUSE = {"amax", "max_dim", "max_wild", "layer_norm"}  # a few of their seeds
 
 
 def differing_seeds(name, wanted, device="cpu", **options):
@@ -60,8 +60,7 @@ def test_neither_threads_nor_flush_to_zero_change_a_bit(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_other_seeds_against_the_card(name):
-    if torch.cuda.get_device_properties(0).multi_processor_count != 132 or torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs an H100 SXM or an H200")
+    require_hopper()
     native = {seed: digest(run(name, seed, "cuda")) for seed in range(1002, 1014)}
     assert differing_seeds(name, native, "cuda") == []
     assert differing_seeds(name, native, "cpu") == []
