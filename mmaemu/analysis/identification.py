@@ -1,36 +1,35 @@
-"""`mmaemu.identify`: its arguments, and the candidates that it tries."""
+"""`mmaemu.identify`: its arguments, and the order in which it tries the kinds of call."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from itertools import product as combinations
 from math import prod
-from typing import Any, assert_never
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mmaemu.analysis import triton_order
+from mmaemu.analysis.calls import Given
+from mmaemu.analysis.inquiry import Inquiry
 from mmaemu.analysis.matches import Match, Matches
-from mmaemu.analysis.search import Candidate, Search
-from mmaemu.analysis.sieve import Chains
-from mmaemu.arithmetic.epilogue import Epilogue, MultiplyAdd, RoundTo, Stage
-from mmaemu.arithmetic.formats import BF16, BY_DTYPE, E4M3, E5M2, FP16, FP32, Codes
-from mmaemu.arithmetic.order import SPLIT_TILE_BYTES, Order, ceil_div
-from mmaemu.arithmetic.steps import Aligned, Exact, FmaChain, Grouped, LateAdd, Pairwise, Staged, Step
+from mmaemu.analysis.plain_calls import plain_trials
+from mmaemu.analysis.scaled_calls import scaled_trials, usual_libraries
+from mmaemu.arithmetic.formats import BY_DTYPE, FP32, Format, dtype_name
 from mmaemu.arrays import kind_of
-from mmaemu.arrays.host import Array, codes_of, to_numpy
+from mmaemu.arrays.host import Array, to_numpy
 from mmaemu.dispatch import require_backend
+from mmaemu.errors import NotReproducibleError
 from mmaemu.hardware.chips import PRESETS, resolve_preset
 from mmaemu.hardware.preset import Preset
+from mmaemu.library import RECIPES, Recipe, mm, resolve_recipe
+from mmaemu.library.planning import OUT_FORMATS, WIDE_FORMATS, bias_format
 from mmaemu.ops import arguments
 from mmaemu.ops.product import Product
-from mmaemu.plans.matmul import Plan
+from mmaemu.plans.matmul import Operands
 from mmaemu.runtime.floatmode import ieee_defaults
 
-INTERVALS = range(32, 1024 + 1, 32)
-MAX_SPLIT = 32
-MAX_K = 1 << 20
-OUTPUT_FORMATS = (FP32, FP16, BF16, E4M3, E5M2)
+Named = TypeVar("Named", Preset, Recipe)
 
 
 def identify(
@@ -39,159 +38,152 @@ def identify(
     observed: Any,
     c: Any = None,
     *,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    bias: Any = None,
+    scale_result: Any = None,
     presets: str | Preset | Iterable[str | Preset] | None = None,
+    recipes: str | Recipe | Iterable[str | Recipe] | None = None,
     in_format: Any = None,
     block_scales: tuple[Any, Any] | None = None,
     scale: Any = None,
+    scale_format: Any = None,
+    scaling: str | None = None,
+    swizzled: bool | None = None,
     backend: str = "auto",
     budget: float | None = 1e11,
 ) -> Matches:
-    """Every preset, promotion interval (32 to 1024) and split (to 32) under which `matmul` gives `observed`.
+    """Every call that gives `observed`; or, if none does, the one that comes nearest.
+
+    With scales it tries `scaled_mm`: every preset, recipe, accumulation and split (to 32). A `bias` alone does that
+    too or, for wider operands, tries `mm`. Otherwise it tries `matmul`: every preset, promotion interval (32 to 1024)
+    and split. tf32 operands are tried truncated, and rounded both ways. Other options are those functions' own.
 
     observed   float32; or float16, bfloat16 or FP8, rounded once from the sum. Any NaN counts as equal to any other.
     presets    Those to try, `mmaemu.Preset`s included; by default all the shipped ones that take these formats.
-    scale      A float32 factor applied to the sum, as torch._scaled_mm does with scale_a * scale_b.
+    recipes    Likewise, for `scaled_mm`.
+    scale      A float32 factor on `matmul`'s sum, for a kernel that follows no recipe.
     budget     Inputs that never round fit hundreds of orders. After this many products, and eight full passes, the
                candidates that remain are reported as `undecided`. None confirms them all.
 
-    If nothing matches FP8 operands, the order of Triton's small tiles is tried too: see `analysis.triton_fp16`.
+    If nothing matches, it goes on to the order of Triton's small FP8 tiles, and to `mm(split_k="auto")`.
     """
-    product = Product.of(a, b, c, block_scales, in_format)
     require_backend(backend)
-    if scale is not None and prod(np.shape(scale)) != 1:
-        raise TypeError("scale must be one number, the float32 product of two tensor-wise scales")
+    in_format = tuple(in_format) if type(in_format) is list else in_format
+    formats = arguments.operand_formats(arguments.describe(a, "a")[0], arguments.describe(b, "b")[0], in_format)
     if backend == "auto" and kind_of(a).cuda_index(kind_of(a).place(a)) is not None:
         backend = "cuda"
-    outputs, chosen = _observed(observed, product, len(a.shape), len(b.shape)), _chosen(presets)
-    scale_a, scale_b = (None, None) if scale is None else _as_two_scales(scale)
+    outputs = _observed(observed)
+    hardware = _chosen("preset", presets, PRESETS, resolve_preset)
+    libraries = _chosen("recipe", recipes, RECIPES, resolve_recipe)
+    arrays = _present(
+        c=c, block_scales=block_scales, scale_a=scale_a, scale_b=scale_b, bias=bias, scale_result=scale_result
+    )
+    options = _present(
+        in_format=_spelled(in_format, formats), scale_format=scale_format, scaling=scaling, swizzled=swizzled
+    )
+    scaled = _is_scaled({*arrays, *options, *_present(scale=scale, recipes=recipes)}, formats)
+    if scaled and scale_a is None:
+        scale_a = scale_b = options["scale_a"] = options["scale_b"] = 1.0
+    custom: dict[tuple[str, str], Any] = {
+        ("preset", each.name): each for each in hardware if each != PRESETS.get(each.name)
+    }
+    custom |= {("recipe", each.name): each for each in libraries if each != RECIPES.get(each.name)}
+    out, is_torch = BY_DTYPE[outputs.dtype.name], kind_of(a).name == "torch"
+    given = Given(tuple(arrays), options, out, _number(scale), scaled, torch=is_torch, custom=custom)
 
-    def among(product: Product, presets: list[Preset], triton_fp16: bool = False) -> Matches:
-        plans = [_ending_in(outputs, plan, scale is not None) for plan in _plans(product, presets, outputs.dtype)]
-        candidates = _candidates(plans, product.c is not None, triton_fp16)
-        operands = product.operands()._replace(scale_a=scale_a, scale_b=scale_b)
-        confirmed, undecided = Search(operands, outputs, backend).run(candidates, budget)
-        tried = sum(len(candidate.spellings) for candidate in candidates)
-        return Matches(_spellings(confirmed), outputs.size, tried, _spellings(undecided))
+    if scaled:
+        named = presets is not None or recipes is not None
+        pairs = list(combinations(libraries, hardware) if named else usual_libraries(libraries, hardware))
+        operands = Operands(a, b, scale_a=scale_a, scale_b=scale_b, bias=bias, scale_result=scale_result)
+        trials = scaled_trials(operands, pairs, given)
+        return Inquiry(outputs, trials, (True, True), backend, budget).result()
 
-    matches = among(product, chosen)
-    formats = arguments.operand_formats(product.a.dtype, product.b.dtype, product.in_format)
-    if not matches and PRESETS["hopper"] in chosen and triton_order.widens(*formats) and not block_scales:
+    product = Product.of(a, b, c, block_scales, in_format, scale_format)
+    addend = None if bias is None else _bias(bias, outputs.shape, len(a.shape), len(b.shape))
+    trials = list(plain_trials(product, addend, hardware, Match("", given=given)))
+    inquiry = Inquiry(outputs, trials, (len(a.shape) > 1, len(b.shape) > 1), backend, budget)
+    if not inquiry.matches and PRESETS["hopper"] in hardware and triton_order.widens(*formats) and not block_scales:
         widened = Product(*triton_order.triton_fp16(product.a, product.b, formats), product.c)
-        plainly_tried, matches = matches.tried, among(widened, [PRESETS["hopper"]], triton_fp16=True)
-        matches.tried += plainly_tried
-    matches.advice = "" if matches else _advice(outputs)
-    return matches
+        inquiry.add(plain_trials(widened, None, [PRESETS["hopper"]], Match("", triton_fp16=True, given=given)))
+    if not inquiry.matches and _suits_mm(formats, out) and c is None and scale is None:
+        for match, output in _librarys_own(a, b, bias, hardware, given, backend):
+            inquiry.add_output(match, output)
+    return inquiry.result()
 
 
-def _as_two_scales(scale: Any) -> Codes:
-    with ieee_defaults(), np.errstate(over="ignore"):
-        return codes_of(np.array([[[scale.item() if hasattr(scale, "item") else scale]], [[1]]], np.float32))
+def _librarys_own(
+    a: Any, b: Any, bias: Any, presets: list[Preset], given: Given, backend: str
+) -> Iterator[tuple[Match, Array]]:
+    """cuBLAS has kernels for odd shapes that no count of parts describes. `mm` knows them where it has a table."""
+    formats = arguments.operand_formats(a.dtype, b.dtype, given.options.get("in_format"))
+    for preset in (preset for preset in presets if preset.arithmetic(*formats)):
+        match = Match(preset.name, split_k="auto", recipe="cublas", given=replace(given, loses_bits=False))
+        with suppress(NotReproducibleError):
+            yield match, to_numpy(mm(a, b, bias, **match.options, backend=backend), "the result")
 
 
-def _plans(product: Product, presets: list[Preset], observed: np.dtype[Any]) -> list[Plan]:
-    """One chain of each instruction that could have served."""
-    if product.c is not None:
-        accumulators = [product.c.dtype]
-    else:
-        accumulators = [FP32.dtype, FP16.dtype] if observed == FP16.dtype else [FP32.dtype]
-    able, refusals = [], []
-    for acc in accumulators:
-        for preset in presets:
-            try:
-                able.append(product.plan(preset, acc))
-            except ValueError as refusal:
-                refusals.append(refusal)
-    if not able:
-        raise refusals[0]
-    return able
+def _suits_mm(formats: tuple[Format, Format], out: Format) -> bool:
+    return formats[0] == formats[1] and formats[0].size in (2, 4) and formats[0] != FP32 and out in WIDE_FORMATS
 
 
-def _ending_in(observed: Array, plan: Plan, scaled: bool) -> Plan:
-    """`matmul`'s result, times the scale, rounded to the dtype that was observed."""
-    out, acc = BY_DTYPE[observed.dtype.name], plan.arithmetic.acc
-    ending: list[Stage] = [RoundTo(acc)] if acc != FP32 and (scaled or out != acc) else []
-    return replace(plan, out=out, epilogue=Epilogue(ending=(*ending, *[MultiplyAdd("ab", "+0")] * scaled)))
-
-
-def _candidates(plans: list[Plan], has_c: bool, triton_fp16: bool) -> list[Candidate]:
-    k = plans[0].k
-    longest = k + (INTERVALS.step - 1) * has_c  # without c, an interval beyond K is the same as none
-
-    @cache
-    def walk(tile: int, block: int, split_k: int, run: int | None) -> tuple[Order, Chains, bytes, bytes] | None:
-        order = Order.contiguous(k, tile, split_k, run)
-        chains = Chains.of(order, block)
-        return (order, chains, chains.starts[chains.filled].tobytes(), chains.bracketing()) if chains else None
-
-    found: dict[object, Candidate] = {}
-    for plan in plans:
-        assert plan.preset
-        arithmetic, name = plan.arithmetic, plan.preset.name
-        block, tile = arithmetic.step.block, SPLIT_TILE_BYTES // arithmetic.a.size
-        whole = max(block, arithmetic.scale_block)
-        intervals = [None, *(run for run in INTERVALS if run <= longest and run % whole == 0)]
-        # Promotion keeps c out of the chain, and turns a chain's -0 into +0.
-        promotion_shows = has_c or _may_end_on_minus_zero(arithmetic.step)
-        for split_k, run in combinations(range(1, min(MAX_SPLIT, ceil_div(k, tile)) + 1), intervals):
-            if walked := walk(tile, block, split_k, run):
-                order, chains, starts, bracketing = walked
-                family = (arithmetic, starts, promotion_shows and run is None)
-                known = found.get((family, bracketing))
-                if known is None:
-                    known = found[family, bracketing] = Candidate(replace(plan, order=order), chains, family)
-                known.spellings.append(Match(name, run, split_k, arithmetic.acc.dtype_name, triton_fp16))
-    return sorted(found.values(), key=lambda candidate: _complexity(candidate.spellings[0]))
-
-
-def _may_end_on_minus_zero(step: Step) -> bool:
-    match step:
-        case Aligned() | LateAdd() | Grouped():
-            return False
-        case Exact() | Pairwise() | Staged() | FmaChain():
-            return True
-    assert_never(step)
-
-
-def _observed(observed: Any, product: Product, a_axes: int, b_axes: int) -> Array:
-    outputs = to_numpy(observed, "observed")
-    if BY_DTYPE.get(outputs.dtype.name) not in OUTPUT_FORMATS:
-        raise TypeError(
-            f"observed has dtype {outputs.dtype.name}; pass the result in the dtype that the GPU gave it: "
-            + ", ".join(fmt.dtype_name for fmt in OUTPUT_FORMATS)
+def _is_scaled(passed: set[str], formats: tuple[Format, Format]) -> bool:
+    """Whether these arguments belong to `scaled_mm`."""
+    scales, of_matmul = passed & {"scale_a", "scale_b"}, sorted(passed & {"c", "block_scales", "scale"})
+    of_library = sorted(scales) + sorted(passed & {"bias", "scale_result", "recipes", "scaling", "swizzled"})
+    if of_matmul and of_library:
+        raise ValueError(
+            f"{of_matmul[0]} belongs to matmul and {of_library[0]} to a library's call, so no call takes both; "
+            "pass all scales as scale_a and scale_b, and any addend as bias"
         )
-    scales = product.block_scales or ()
-    batch, m, n, k = arguments.product_sizes(product.a.shape, product.b.shape, *(array.shape for array in scales))
-    wanted = (*batch, *[m] * (a_axes > 1), *[n] * (b_axes > 1))
-    if outputs.shape != wanted:
-        raise ValueError(f"observed has shape {outputs.shape}, but a times b has shape {wanted}")
-    if not (outputs.size and k):
-        raise ValueError("there are no products here, so nothing can be identified; pass operands that are not empty")
-    if k > MAX_K:
-        raise ValueError(f"K = {k} is past identify's limit of {MAX_K}; compare with mmaemu.matmul directly")
-    return outputs.reshape(*batch, m, n)
+    if len(scales) == 1:
+        raise ValueError("a library takes both scale_a and scale_b; pass 1.0 for an operand that has no scale")
+    if "scale_format" in passed and not (scales or "block_scales" in passed):
+        raise ValueError("scale_format was given, but there are no block scales")
+    if formats[0].size > 1 and (foreign := [name for name in of_library if name != "bias"]):
+        raise ValueError(f"{foreign[0]} is for FP8, FP6 and FP4 operands, not {formats[0]}; leave it out")
+    return formats[0].size == 1 and bool(of_library)
 
 
-def _chosen(presets: str | Preset | Iterable[str | Preset] | None) -> list[Preset]:
-    named = PRESETS if presets is None else [presets] if isinstance(presets, str | Preset) else presets
-    chosen = list(dict.fromkeys(map(resolve_preset, named)))
+def _present(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _spelled(in_format: Any, formats: tuple[Format, Format]) -> str | tuple[str, str] | None:
+    return (
+        None if in_format is None else formats[0].name if len({*formats}) == 1 else (formats[0].name, formats[1].name)
+    )
+
+
+def _number(scale: Any) -> float | None:
+    if scale is not None and prod(np.shape(scale)) != 1:
+        raise TypeError("scale must be one number; pass scales for rows, columns or blocks as scale_a and scale_b")
+    with ieee_defaults():
+        return None if scale is None else float(scale.item() if hasattr(scale, "item") else scale)
+
+
+def _bias(bias: Any, shape: tuple[int, ...], a_axes: int, b_axes: int) -> Array:
+    """With the axes that a vector operand takes from the result."""
+    addend = to_numpy(bias, "bias")
+    bias_format(addend.dtype)
+    arguments.require_broadcast(addend.shape, shape, "bias")
+    addend = np.broadcast_to(addend, shape)
+    addend = addend[..., None] if b_axes == 1 else addend
+    return addend[..., None, :] if a_axes == 1 else addend
+
+
+def _observed(observed: Any) -> Array:
+    if BY_DTYPE.get(dtype_name(arguments.describe(observed, "observed")[0])) not in OUT_FORMATS:
+        raise TypeError(
+            f"observed has dtype {dtype_name(observed.dtype)}; pass the result in the dtype that the GPU gave it: "
+            + ", ".join(fmt.dtype_name for fmt in OUT_FORMATS)
+        )
+    return to_numpy(observed, "observed")
+
+
+def _chosen(what: str, named: Any, shipped: Mapping[str, Named], resolve: Callable[[Any], Named]) -> list[Named]:
+    names = shipped if named is None else [named] if isinstance(named, str | Preset | Recipe) else named
+    chosen = list(dict.fromkeys(map(resolve, names)))
     if not chosen:
-        raise ValueError("presets is empty; leave it out to try every shipped preset")
+        raise ValueError(f"{what}s is empty; leave it out to try every shipped {what}")
     return chosen
-
-
-def _complexity(match: Match) -> tuple[bool, int, int]:
-    """Real kernels promote at powers of two, so another interval is more likely a split in disguise."""
-    run = match.promote_every or 0
-    return run.bit_count() > 1, match.split_k, run
-
-
-def _spellings(candidates: list[Candidate]) -> list[Match]:
-    return sorted((match for candidate in candidates for match in candidate.spellings), key=_complexity)
-
-
-def _advice(observed: Array) -> str:
-    for narrower in (BF16, FP16):
-        with np.errstate(all="ignore"):
-            if observed.dtype == FP32.dtype and (observed.astype(narrower.dtype) == observed).all():
-                return f"Every output fits {narrower.dtype_name}. If the GPU returned that dtype, pass it as that."
-    return "Check that b is [K, N] and that no scale, bias or c is missing. An ordinary float32 matmul matches nothing."

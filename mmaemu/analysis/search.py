@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product as combinations
 from math import isqrt, prod
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,8 @@ from mmaemu.plans.matmul import Operands, Plan
 from mmaemu.reference.matmul import Patch
 from mmaemu.runtime.floatmode import ieee_defaults
 
+MAX_K = 1 << 20
+MAX_SPLIT = 32
 SAMPLE = 8  # outputs in one pass of the sieve
 WINDOW_VALUES = 1 << 21  # float32 values computed and compared at a time
 ALWAYS_CONFIRMED = 8  # families that are run on every output whatever the budget
@@ -36,6 +39,20 @@ class Candidate:
     chains: sieve.Chains | None = None
     family: object = None
     spellings: list[Match] = field(default_factory=list)
+
+
+class Trial(NamedTuple):
+    """Candidates that all read the same operands alike."""
+
+    operands: Operands[Codes]
+    candidates: list[Candidate]
+
+
+def require_searchable(plan: Plan) -> None:
+    if not plan.products:
+        raise ValueError("there are no products here, so nothing can be identified; pass operands that are not empty")
+    if plan.k > MAX_K:
+        raise ValueError(f"K = {plan.k} is past identify's limit of {MAX_K}; compare with mmaemu.matmul directly")
 
 
 @dataclass(frozen=True)
@@ -77,10 +94,14 @@ class Search:
         chosen = np.r_[ranked[: SAMPLE // 2], ranked[:: ceil_div(len(ranked), SAMPLE // 2)][1:], 0]
         return tuple(axis[chosen] for axis in places)
 
-    def _sieve(self, candidates: list[Candidate], places: Picks) -> list[Candidate]:
+    def wrong_at(self, candidates: list[Candidate], places: Picks) -> NDArray[np.bool_]:
+        """[candidate, place]."""
         sample = operands_at(candidates[0].plan, self.operands, places)
         codes = np.stack(sieve.outputs([(each.plan, each.chains) for each in candidates], sample))
-        wrong = _differs(codes, self.observed[places]).any(axis=1)
+        return _differs(codes, self.observed[places])
+
+    def _sieve(self, candidates: list[Candidate], places: Picks) -> list[Candidate]:
+        wrong = self.wrong_at(candidates, places).any(axis=1)
         return [candidates[index] for index in np.flatnonzero(~wrong)]
 
     def _confirm(self, family: list[Candidate]) -> tuple[list[Candidate], Picks | None]:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from mmaemu.arithmetic.formats import Codes
-from mmaemu.arrays.host import Array, codes_of, to_numpy
+from mmaemu.arrays.host import Array, to_numpy
+from mmaemu.arrays.numpy_kind import stored_codes
 from mmaemu.hardware.preset import Preset
-from mmaemu.ops.arguments import describe
+from mmaemu.ops.arguments import block_scale_format, describe
 from mmaemu.ops.matmul import matmul, plan_matmul
 from mmaemu.plans.matmul import Operands, Plan
 
@@ -24,15 +25,21 @@ class Product:
     in_format: Any = None
 
     @classmethod
-    def of(cls, a: Any, b: Any, c: Any = None, block_scales: Any = None, in_format: Any = None) -> "Product":
+    def of(
+        cls, a: Any, b: Any, c: Any = None, block_scales: Any = None, in_format: Any = None, scale_format: Any = None
+    ) -> "Product":
         """A vector counts as one row of a or one column of b."""
-        a, b, c = to_numpy(a, "a"), to_numpy(b, "b"), None if c is None else to_numpy(c, "c")
+        a, b, c = _in_place(a, "a"), _in_place(b, "b"), None if c is None else to_numpy(c, "c")
         if not (a.ndim and b.ndim):
             raise ValueError("a and b need at least one dimension; reshape a scalar to [1]")
         if block_scales is not None:
             if not (isinstance(block_scales, tuple | list) and len(block_scales) == 2):
                 raise TypeError("block_scales must be a pair of arrays: (scale_a, scale_b)")
-            block_scales = _as_matrices(*(to_numpy(scales, "block_scales") for scales in block_scales))
+            scales = [to_numpy(each, "block_scales") for each in block_scales]
+            if scale_format is not None:
+                dtype = block_scale_format(scales[0].dtype, scales[1].dtype, scale_format).dtype
+                scales = [each.view(dtype) for each in scales]
+            block_scales = _as_matrices(*scales)
         if c is not None and c.ndim:
             c = c[..., None] if b.ndim == 1 else c
             c = c[..., None, :] if a.ndim == 1 else c
@@ -45,7 +52,7 @@ class Product:
 
     def operands(self) -> Operands[Codes]:
         arrays = (self.a, self.b, self.c, *(self.block_scales or ()))
-        return Operands(*(array if array is None else codes_of(array) for array in arrays))  # type: ignore[arg-type]
+        return Operands(*(array if array is None else stored_codes(array) for array in arrays))  # type: ignore[arg-type]
 
     def compute(self, **options: Any) -> Array:
         return matmul(self.a, self.b, self.c, block_scales=self.block_scales, in_format=self.in_format, **options)
@@ -65,6 +72,14 @@ class Product:
         if c is not None and not isinstance(rows, slice):
             c = c[:, None, None]
         return Product(*both(self.a, self.b), c, self.block_scales and both(*self.block_scales), self.in_format)
+
+
+def _in_place(operand: Any, role: str) -> Array:
+    """`to_numpy`, but a NumPy array keeps its byte order and alignment, so that it is never copied."""
+    if not isinstance(operand, np.ndarray):
+        return to_numpy(operand, role)
+    to_numpy(np.empty(0, operand.dtype), role)
+    return stored_codes(operand).view(operand.dtype)
 
 
 def _as_matrices(a: Array, b: Array) -> tuple[Array, Array]:
