@@ -1,5 +1,6 @@
 """From files and flags to `matmul`'s arrays. What a file leaves open is asked for, never guessed."""
 
+import os
 from argparse import Namespace
 
 import numpy as np
@@ -13,17 +14,33 @@ from mmaemu.ops.quantize import quantize
 # The arrays that change a result, though no positional argument asks for them, and how each is passed.
 _OPTIONAL = {
     "c": "pass it with --c",
-    "scale_a": "pass block scales with --block-scales",
-    "scale_b": "pass block scales with --block-scales",
-    "bias": "apply it with mmaemu.scaled_mm in Python",
+    "scale_a": "pass it with --scale-a or --block-scales",
+    "scale_b": "pass it with --scale-b or --block-scales",
+    "scale_result": "pass it with --scale-result",
+    "bias": "pass it with --bias",
 }
 
 
 def input_specs(options: Namespace) -> dict[str, str]:
     """Each FILE or FILE:NAME on the command line, by its role."""
-    specs = {role: getattr(options, role, None) for role in ("a", "b", "c", "observed")}
-    specs |= zip(("scale_a", "scale_b"), options.block_scales or (), strict=False)
-    return {role: spec for role, spec in specs.items() if spec is not None}
+    specs = {role: getattr(options, role, None) for role in ("a", "b", "observed", *_OPTIONAL)}
+    files = {role: spec for role, spec in specs.items() if spec is not None}
+    files = {role: spec for role, spec in files.items() if not role.startswith("scale") or as_number(spec) is None}
+    return files | dict(zip(_block_roles(options), options.block_scales or (), strict=False))
+
+
+def as_number(spec: str) -> float | None:
+    """A scale may be written out, unless a file has that name."""
+    try:
+        return None if os.path.exists(spec) else float(spec)
+    except ValueError:
+        return None
+
+
+def _block_roles(options: Namespace) -> tuple[str, str]:
+    """Block scales are the operands' only scales, unless tensor scales come with them."""
+    alone = getattr(options, "scale_a", None) is None and getattr(options, "scale_b", None) is None
+    return ("scale_a", "scale_b") if alone else ("block_a", "block_b")
 
 
 class Inputs:
@@ -40,13 +57,17 @@ class Inputs:
         """The arrays as the files have them: a vector stays a vector."""
         options = self.options
         (a, a_format), (b, b_format) = self._operand("a", options.a_format), self._operand("b", options.b_format)
-        transposed = _is_transposed(a, b, self.stored["b"].name, options.transpose_b)
+        _require_one_orientation(a, b, self.stored["b"].name, options.transpose_b)
         c = None if options.c is None else self.load("c", acc, "--acc" if acc else None)
         scales = None
         if options.block_scales:
-            of_a, of_b = (self.load(role, options.scale_format, "--scale-format") for role in ("scale_a", "scale_b"))
-            scales = of_a, _swapped(of_b) if transposed else of_b
-        return Product(a, _swapped(b) if transposed else b, c, scales, (a_format, b_format))
+            of_a, of_b = (self.load(role, options.scale_format, "--scale-format") for role in _block_roles(options))
+            scales = of_a, self.like_b(of_b)
+        return Product(a, _swapped(b) if options.transpose_b else b, c, scales, (a_format, b_format))
+
+    def like_b(self, scales: Array) -> Array:
+        """b's scales lie as b does, unless they are swizzled."""
+        return _swapped(scales) if self.options.transpose_b and not getattr(self.options, "swizzled", None) else scales
 
     def load(self, role: str, named: str | None, flag: str | None) -> Array:
         """The array in the format `named`, which `flag` sets. Values must survive that, unless they may be rounded."""
@@ -54,11 +75,11 @@ class Inputs:
         rounding = self.options.quantize if role in ("a", "b") else None
         if array.dtype.name not in BY_DTYPE:
             if self._holds_codes(role, fmt, bool(rounding)):
-                return _decoded(array, fmt, what, flag)
+                return decoded(array, fmt, what, flag)
             array, fmt = array.astype(np.float64), fmt or (FP32 if role == "c" else None)
         elif role in self.options.codes:
             raise ValueError(f"{what} holds {array.dtype.name} values, not raw codes; leave it out of --codes")
-        return array if fmt is None else _converted(array, fmt, what, flag, rounding)
+        return array if fmt is None else converted(array, fmt, what, flag, rounding)
 
     def _operand(self, role: str, own_format: str | None) -> tuple[Array, Format]:
         named, flag = own_format or self.options.format, f"--format or --{role}-format"
@@ -105,7 +126,13 @@ class Inputs:
         taken = {(each.path.resolve(), each.name) for each in self.stored.values()}
         for each in self.stored.values():
             for name, remedy in _OPTIONAL.items():
-                if name in each.offered and name not in self.stored and (each.path.resolve(), name) not in taken:
+                passed = name in self.stored or getattr(self.options, name, None) is not None
+                if name in each.offered and not passed and (each.path.resolve(), name) not in taken:
+                    remedy = (
+                        remedy
+                        if hasattr(self.options, name)
+                        else "this command has no scale but --block-scales, and no bias"
+                    )
                     raise ValueError(
                         f"{each.path} also holds {name!r}, which would be ignored; {remedy}, "
                         f"or leave it out by naming the arrays you want, as in {each.path}:{each.name}"
@@ -115,7 +142,7 @@ class Inputs:
         return f"{role} ({self.specs[role]})"
 
 
-def _decoded(codes: Array, fmt: Format | None, what: str, flag: str | None) -> Array:
+def decoded(codes: Array, fmt: Format | None, what: str, flag: str | None) -> Array:
     if fmt is None:
         remedy = f"name their format with {flag}" if flag else "save it as float32 or float16"
         raise ValueError(f"{what} holds raw {codes.itemsize}-byte items of no stated format; {remedy}")
@@ -127,7 +154,7 @@ def _decoded(codes: Array, fmt: Format | None, what: str, flag: str | None) -> A
     return codes_of(codes).view(fmt.dtype)
 
 
-def _converted(array: Array, fmt: Format, what: str, flag: str | None, rounding: bool | None) -> Array:
+def converted(array: Array, fmt: Format, what: str, flag: str | None, rounding: bool | None) -> Array:
     """`rounding` is None where it cannot be asked for."""
     if array.dtype == fmt.dtype and not (rounding and fmt.ignored_bits):
         return array
@@ -143,9 +170,9 @@ def _converted(array: Array, fmt: Format, what: str, flag: str | None, rounding:
     return converted
 
 
-def _is_transposed(a: Array, b: Array, b_name: str, stated: bool | None) -> bool:
+def _require_one_orientation(a: Array, b: Array, b_name: str, stated: bool | None) -> None:
     if b.ndim < 2:
-        return False
+        return
     as_is, swapped = (a.shape[-1] == size for size in b.shape[-2:])
     shapes = f"a is {list(a.shape)} and b is {list(b.shape)}"
     if not (swapped if stated else as_is):
@@ -153,7 +180,6 @@ def _is_transposed(a: Array, b: Array, b_name: str, stated: bool | None) -> bool
         raise ValueError(f"{shapes}, so their K differ" + (f"; {remedy}" if as_is or swapped else ""))
     if stated is None and swapped and b.shape[-1] > 1 and b_name.endswith("weight"):
         raise ValueError(f"{shapes}, and weights are usually [N, K]; say --transpose-b or --no-transpose-b")
-    return bool(stated)
 
 
 def _swapped(array: Array) -> Array:

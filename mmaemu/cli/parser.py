@@ -1,12 +1,12 @@
 """The verbs and their flags."""
 
 import math
-from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, _ArgumentGroup
 from collections.abc import Callable
 
 from mmaemu import __version__
 
-_FILES = "Arrays are .npy, .npz or .safetensors files; FILE:NAME picks one of several."
+_FILES = "Arrays are .npy, .npz, .safetensors or torch.save files; FILE:NAME picks one of several."
 
 
 def build_parser() -> ArgumentParser:
@@ -24,20 +24,35 @@ def build_parser() -> ArgumentParser:
     presets = verb("presets", "about:presets", "list the presets, each unit with its evidence")
     presets.add_argument("names", nargs="*", metavar="NAME", help="only these presets or cards")
 
-    matmul = verb("matmul", "products:matmul", "multiply two arrays as a preset does", _FILES)
+    matmul = verb("matmul", "products:matmul", "multiply two arrays as a preset or a library does", _FILES)
     _operands(matmul)
     matmul.add_argument("-o", "--output", required=True, help="the .npy, .npz or .safetensors file to write")
-    _order(matmul)
+    _order(matmul, _parts)
+    library = _library(matmul, "--recipe, a scale or a bias makes it a call of scaled_mm or, for wider operands, mm")
+    library.add_argument("--recipe", help="cublas (the default), te, deepgemm, vllm, rtx4060 or rtx4060-pairwise")
+    library.add_argument("--out-format", "--out-dtype", metavar="FORMAT", help="the result's (default: that of a)")
+    library.add_argument("--fast-accum", action=BooleanOptionalAction, help="one chain (default: as the recipe says)")
+    library.add_argument("--workspace", type=_count(0, 1 << 16), metavar="MIB", help="cuBLASLt's, in MiB")
+    library.add_argument("--split-table", metavar="FILE", help="from record-splits, in place of --split-k auto")
     _backend(matmul)
 
-    identify = verb("identify", "products:identify", "name the presets and orders that give an output", _FILES)
+    identify = verb("identify", "products:identify", "name the presets, recipes and orders that give an output", _FILES)
     _operands(identify)
     identify.add_argument("observed", help="the output to explain")
-    identify.add_argument("--out-format", metavar="FORMAT", help="the format that the GPU gave the output in")
+    identify.add_argument(
+        "--out-format", "--out-dtype", metavar="FORMAT", help="the format that the GPU gave the output in"
+    )
     identify.add_argument("--preset", action="append", help="try only this one; may be repeated")
     identify.add_argument("--scale", type=float, help="the float32 factor that was applied to the sum")
     identify.add_argument("--no-budget", action="store_true", help="confirm every candidate, however many agree")
+    library = _library(identify, "with any of these, a library's calls are tried")
+    library.add_argument("--recipe", action="append", help="try only this one; may be repeated")
     _backend(identify)
+
+    diff = verb("diff", "diff:diff", "compare two saved outputs bit for bit", _FILES)
+    diff.add_argument("x", help="one output")
+    diff.add_argument("y", help="the other")
+    diff.add_argument("--format", help="compare them in this format, where one holds raw codes or was widened")
 
     trace = verb("trace", "products:trace", "show where one output's bits went", _FILES)
     _operands(trace)
@@ -45,7 +60,7 @@ def build_parser() -> ArgumentParser:
     trace.add_argument("j", type=int, help="the output's column")
     trace.add_argument("--batch", type=int, nargs="+", default=(), metavar="INDEX", help="its place in the batch")
     trace.add_argument("--stage", type=int, help="the stage to draw (default: the one that lost the most)")
-    _order(trace)
+    _order(trace, int)
 
     conform = verb("conform", "hardware:conform", "check this GPU against its preset, and every kernel")
     conform.add_argument("records", nargs="*", metavar="RECORD", help="replay these records instead; needs no GPU")
@@ -96,11 +111,24 @@ def _operands(parser: ArgumentParser) -> None:
     parser.add_argument("--scale-format", choices=("e8m0", "e4m3"), help="their format, where the files do not say")
 
 
-def _order(parser: ArgumentParser) -> None:
+def _library(parser: ArgumentParser, description: str) -> _ArgumentGroup:
+    group = parser.add_argument_group("library calls", description)
+    group.add_argument("--scale-a", metavar="SCALE", help="a number or a file: one scale, or one a row or a block")
+    group.add_argument("--scale-b", metavar="SCALE", help="the same for b, and laid out as b is")
+    group.add_argument("--scale-result", metavar="SCALE", help="multiplies the result before an FP8 output")
+    group.add_argument("--bias", metavar="FILE", help="added to the scaled sum")
+    group.add_argument("--scaling", metavar="LAYOUT", help="such as 1x128,1x128, where the scales' shapes fit several")
+    group.add_argument("--swizzled", action="store_const", const=True, help="block scales are in cuBLAS's tiles")
+    return group
+
+
+def _order(parser: ArgumentParser, parts: Callable[[str], int | str]) -> None:
     parser.add_argument("--preset", default="hopper", help="a preset or a card (default: hopper)")
-    parser.add_argument("--acc", "--acc-dtype", default="fp32", help="the accumulator: fp32 (the default) or fp16")
+    parser.add_argument("--acc", "--acc-dtype", help="the accumulator: fp32 (the default) or fp16")
     parser.add_argument("--promote-every", type=int, metavar="N", help="add each N of K to a float32 total")
-    parser.add_argument("--split-k", type=int, default=1, metavar="PARTS", help="cut K into parts")
+    parser.add_argument(
+        "--split-k", type=parts, metavar="PARTS", help="cut K into parts (default: 1; for a library, auto)"
+    )
 
 
 def _backend(parser: ArgumentParser) -> None:
@@ -118,6 +146,12 @@ def _run(parser: ArgumentParser) -> None:
     parser.add_argument("--exhaustive", action="store_true", help="add every pair of FP8 codes, and every code of c")
     parser.add_argument("--seed", type=_count(0, 2**32), default=0, help="draw other inputs")
     _device(parser)
+
+
+def _parts(text: str) -> int | str:
+    if text != "auto" and not text.isdecimal():
+        raise ArgumentTypeError("write a number of parts, or auto")
+    return text if text == "auto" else int(text)
 
 
 def _roles(text: str) -> list[str]:

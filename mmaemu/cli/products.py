@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 
 from mmaemu import analysis
-from mmaemu.cli import containers
+from mmaemu.cli import containers, library_calls
 from mmaemu.cli.operands import Inputs, input_specs
 from mmaemu.cli.output import print_json
 from mmaemu.ops.product import Product
 
 
 def matmul(options: Namespace) -> int:
-    containers.require_output(options.output, input_specs(options).values())
-    result = np.asarray(Inputs(options).product(options.acc).compute(**_order(options), backend=options.backend))
+    containers.require_output(options.output, [*input_specs(options).values(), *filter(None, [options.split_table])])
+    if library_calls.is_library_call(options):
+        result = np.asarray(library_calls.multiply(Inputs(options)))
+    else:
+        result = np.asarray(_product(options).compute(**_order(options), backend=options.backend))
     containers.write(options.output, result)
     digest = hashlib.sha256(result.tobytes()).hexdigest()
     if options.json:
@@ -33,22 +36,27 @@ def identify(options: Namespace) -> int:
         raise ValueError(f"{options.observed} holds float64; name the format that the GPU gave with --out-format")
     chosen = {"presets": options.preset, "scale": options.scale, "backend": options.backend}
     chosen |= {"budget": None} if options.no_budget else {}
-    matches = analysis.identify(product.a, product.b, observed, **_extras(product), **chosen)
-    if not matches and observed.dtype == np.float32:
+    chosen |= _extras(product)
+    if library_calls.wants_library(options):
+        # mm has one recipe, which identify tries unasked.
+        recipes = None if options.recipe == ["cublas"] and product.in_format[0].size > 1 else options.recipe
+        chosen |= {"block_scales": None, "recipes": recipes, **library_calls.arguments(inputs, product)}
+    matches = analysis.identify(product.a, product.b, observed, **chosen)
+    if matches.advice and observed.dtype == np.float32:
         matches.advice += (
             "\nIf the output was widened to float32 before it was saved, name its format with --out-format."
         )
-    if not matches and product.b.ndim > 1 and product.b.shape[-1] == product.b.shape[-2] and not options.transpose_b:
+    if matches.advice and product.b.ndim > 1 and product.b.shape[-1] == product.b.shape[-2] and not options.transpose_b:
         matches.advice += "\nb is square: if it is a weight stored as [N, K], add --transpose-b."
     if options.json:
         print_json(matches.to_dict())
     else:
-        print(matches)
+        print(f"{matches}\nThe first is {matches[0].call}" if matches else matches)
     return int(not matches)
 
 
 def trace(options: Namespace) -> int:
-    product = Inputs(options).product(options.acc)
+    product = _product(options)
     chosen = {"batch": options.batch, **_extras(product), **_order(options)}
     traced = analysis.trace(product.a, product.b, options.i, options.j, **chosen)
     window = traced.window(options.stage)
@@ -59,9 +67,13 @@ def trace(options: Namespace) -> int:
     return 0
 
 
+def _product(options: Namespace) -> Product:
+    return Inputs(options).product(options.acc or "fp32")
+
+
 def _order(options: Namespace) -> dict[str, Any]:
-    named = {"preset": options.preset, "promote_every": options.promote_every, "split_k": options.split_k}
-    return {**named, "acc_dtype": options.acc}
+    named = {"preset": options.preset, "promote_every": options.promote_every, "acc_dtype": options.acc or "fp32"}
+    return {**named, "split_k": 1 if options.split_k is None else options.split_k}
 
 
 def _extras(product: Product) -> dict[str, Any]:

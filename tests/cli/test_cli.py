@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import mmaemu
 from mmaemu import generators
-from mmaemu.cli import containers, main
+from mmaemu.cli import containers
 from mmaemu.testing import assert_bitwise_equal, strategies
 from tests.support import ROOT
 from tests.support.limits import file_size_limit
@@ -30,19 +30,6 @@ def in_a_folder_with_operands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("a.npy", A)
     np.save("b.npy", B)
-
-
-@pytest.fixture
-def run(capsys):
-    def run(command, status=0):
-        assert main(command.split()) == status
-        out, err = capsys.readouterr()
-        if status == 2:
-            assert len(err.splitlines()) == 1
-            return err
-        return json.loads(out, parse_constant=pytest.fail) if "--json" in command else out
-
-    return run
 
 
 @pytest.fixture
