@@ -1,6 +1,7 @@
 """The custom operators `mmaemu::scaled_mm` and `mmaemu::scaled_mm_v2`: aten's two schemas, plus `options`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -38,10 +39,14 @@ def in_force(options: str | None, name: str) -> tuple[Run | None, dict[str, Any]
 
 def with_workspace(run: Run | None, options: dict[str, Any], through_lt: bool) -> dict[str, Any]:
     """A block stands for torch's own calls, whose workspace depends on torch's version and settings."""
-    if run is None or options["workspace"] is not None or options["recipe"] != "cublas":
+    if run is None or options["recipe"] != "cublas" or not (changed := changed_workspace(run.environment, through_lt)):
         return options
-    changed = changed_workspace(run.environment, through_lt)
-    return options if changed is None else options | {"workspace": changed}
+    if options["workspace"] is None:
+        return options | {"workspace": changed}
+    if through_lt or options["workspace"] != changed.size:
+        return options
+    cause = f"only split_k can settle this call, since workspace= is cuBLASLt's alone and {changed.cause}"
+    return options | {"workspace": replace(changed, cause=cause)}
 
 
 def multiply_scaled(

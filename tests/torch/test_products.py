@@ -8,7 +8,9 @@ from mmaemu.testing import assert_bitwise_equal
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
-from mmaemu.torch import settings  # noqa: E402
+from mmaemu.torch import encode_options, settings  # noqa: E402
+from mmaemu.torch.blocks import Run  # noqa: E402
+from mmaemu.torch.operators import with_workspace  # noqa: E402
 from tests.support.torch_blocks import DEVICES, A, block, product, values  # noqa: E402
 
 SPELLINGS = {
@@ -192,6 +194,14 @@ def test_a_changed_workspace_must_be_stated_where_it_matters(monkeypatch):
             torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16)
     with mmaemu.emulate("H100", workspace=32 << 20):
         assert not torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16).any()
+
+
+def test_a_stated_workspace_does_not_hide_a_change_to_plain_cublass(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+    run = Run(encode_options(workspace=128 << 10), "matmul")
+    plain, lt = (with_workspace(run, run.options, through_lt)["workspace"] for through_lt in (False, True))
+    assert (plain.size, lt) == (128 << 10, 128 << 10)
+    assert "only split_k" in plain.cause
 
 
 @pytest.mark.gpu
