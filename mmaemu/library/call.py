@@ -39,6 +39,7 @@ def scaled_mm(
     scaling: str | None = None,
     swizzled: bool | None = None,
     workspace: Workspace = None,
+    rows: int | None = None,
 ) -> Any:
     """The exact bits of `torch._scaled_mm`, or of another library's call, as the inputs' array kind on their device.
 
@@ -57,6 +58,7 @@ def scaled_mm(
     swizzled          Whether Blackwell's block scales are in cuBLAS's tiles, as torch takes them. Otherwise they are
                       shaped as `matmul` takes them.
     workspace         cuBLASLt's workspace in bytes, on which its splits depend; by default the recipe's own.
+    rows              The M of the real call, where `a` holds only some of its rows, or the rows of several such calls.
     """
     block_a = block_b = None
     if isinstance(scale_a, _LISTS) or isinstance(scale_b, _LISTS):
@@ -87,6 +89,7 @@ def scaled_mm(
         scaling,
         swizzled,
         workspace,
+        rows,
     )
     return execute(plan, converted(operands, conversions) if conversions else operands, backend)
 

@@ -13,10 +13,11 @@ from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.hardware.chips import resolve_preset
 from mmaemu.hardware.preset import Preset
+from mmaemu.library.choices import Variant
 from mmaemu.library.recipes import Recipe, resolve_recipe
 from mmaemu.library.scales import BLOCK, LAYOUTS, find_layout, scale_shapes
 from mmaemu.library.scaling import epilogue_of
-from mmaemu.library.split_table import SplitTable, Variant
+from mmaemu.library.split_table import SplitTable
 from mmaemu.library.splits import Workspace
 from mmaemu.ops import arguments
 from mmaemu.ops.arguments import Description
@@ -49,6 +50,7 @@ def plan_scaled_mm(
     layout: str | None,
     swizzled: bool | None,
     workspace: Workspace,
+    rows: int | None = None,
 ) -> tuple[Plan, Conversions]:
     hardware, library = resolve_preset(preset), resolve_recipe(recipe)
     if min(len(a[1]), len(b[1])) < 2:
@@ -87,15 +89,17 @@ def plan_scaled_mm(
         fast = library.fast_accum if fast is None else fast
         kind_of_scales, run = layout, None if fast else library.run_on(hardware)
     variant = Variant(kind_of_scales, formats[0].name, formats[1].name, out.name, bool(fast), bias is not None)
-    sizes = call.m * (prod(call.batch) > 0), call.n, call.k
+    m = call.m if rows is None else arguments.positive_int(rows, "rows", arguments.MAX_SIDE)
+    sizes = m * (prod(call.batch) > 0), call.n, call.k
     parts = library.parts(split_k, preset, sizes, variant, workspace)
     order = library.order(kind_of_scales, call.k, parts, run)
 
-    scaling = None if layout is None else library.scaling(layout, call.m, split=order.parts > 1)
+    scaling = None if layout is None else library.scaling(layout, m, split=order.parts > 1)
     if scaling is None or (scaling.per_run and call.k == 0):  # without a run there is no scale to read
         scaling = None
         conversions.update(scale_a=dropped, scale_b=dropped)
     epilogue = epilogue_of(scaling, bias is not None, scale_result is not None and out not in WIDE_FORMATS)
+    out = arithmetic.output_format(out)
     return Plan(arithmetic, call.batch, call.m, call.n, order, out, epilogue, addend, hardware), conversions
 
 

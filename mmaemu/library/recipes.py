@@ -7,9 +7,10 @@ from typing import Any
 from mmaemu.arithmetic.order import Order
 from mmaemu.hardware.chips import PRESETS, resolve_preset
 from mmaemu.hardware.preset import Evidence, Preset
+from mmaemu.library.choices import Variant
 from mmaemu.library.scales import BLOCK, LAYOUTS
 from mmaemu.library.scaling import Scaling
-from mmaemu.library.split_table import Origin, SplitTable, Variant
+from mmaemu.library.split_table import Origin, SplitTable
 from mmaemu.library.splits import (
     SHIPPED,
     Sizes,

@@ -1,42 +1,27 @@
-"""`SplitTable`: into how many parts a library cuts K on one card, and the file that holds it."""
+"""`SplitTable`: how a library cuts K on one card, and the file that holds it."""
 
 import io
 import json
 import os
 import zipfile
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from mmaemu.library.choices import Choice, Shape, Variant
+from mmaemu.library.lines import Group, Integers, Key, Lines, group_of, grouped, lines_through
 from mmaemu.runtime.files import written_whole
 
 FORMAT = "mmaemu split table"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 1 << 30  # of a file's arrays, unpacked
-
-Integers = NDArray[np.integer[Any]]
-
-
-class Variant(NamedTuple):
-    """All but the sizes that a library's choice of split depends on."""
-
-    scaling: str = "tensor"
-    a: str = "e4m3"
-    b: str = "e4m3"
-    out: str = "bf16"
-    fast: bool = False
-    bias: bool = False
-
-    def __str__(self) -> str:
-        return " ".join([*self[:4], "fast" if self.fast else "slow", *["bias"] * self.bias])
+_ARRAYS = ("keys", "codes", "entries")
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a table was recorded, and the calls that were found never to split there."""
+    """Where a table was recorded, and the scaled calls that were found never to split there."""
 
     device: str
     preset: str
@@ -57,66 +42,70 @@ class Origin:
         if not all(type(number) is int and number >= 0 for number in numbers):
             raise TypeError("a table's workspace and bounds must be whole numbers")
 
-    def never_splits(self, m: int, n: int, k: int, variant: Variant) -> bool:
+    def never_splits(self, m: int, n: int, k: int, variant: Variant, workspace: int | None = None) -> bool:
+        """With a `workspace` other than the table's, only those bounds count that do not depend on its size."""
+        if variant.scaling == "none":
+            return False
+        if k <= self.unsplit_up_to_k or variant.scaling in self.unsplit_scalings:
+            return True
         too_many = self.unsplit_from_outputs is not None and m * n >= self.unsplit_from_outputs
-        by_layer = k <= self.unsplit_up_to_k or (n, k) in self.unsplit_layers
-        return too_many or by_layer or variant.scaling in self.unsplit_scalings
-
-
-@dataclass(frozen=True, eq=False)
-class Sheet:
-    """One variant's counts, with a row for each (M, N) in `mn` and a column for each K in `k`; 0 is not recorded."""
-
-    mn: Integers
-    k: Integers
-    counts: Integers
-
-    def __post_init__(self) -> None:
-        if self.mn.shape[1:] != (2,) or self.k.ndim != 1 or not {self.mn.dtype.kind, self.k.dtype.kind} <= {"i", "u"}:
-            raise ValueError("mn must be an integer array [rows, 2], and k one of [columns]")
-        if self.counts.shape != (len(self.mn), len(self.k)) or self.counts.dtype != np.uint8:
-            raise ValueError(f"counts must be uint8 of shape {(len(self.mn), len(self.k))}")
-
-    def count(self, m: int, n: int, k: int) -> int | None:
-        rows, columns = np.flatnonzero((self.mn[:, 0] == m) & (self.mn[:, 1] == n)), np.flatnonzero(self.k == k)
-        return int(self.counts[rows[0], columns[0]]) or None if len(rows) and len(columns) else None
+        size = self.workspace if workspace is None else workspace
+        return (too_many and size <= self.workspace) or ((n, k) in self.unsplit_layers and size == self.workspace)
 
 
 @dataclass(frozen=True, eq=False)
 class SplitTable:
-    """A library's split counts on one card, a sheet for each `str(variant)`. `scaled_mm` takes one as `split_k`."""
+    """A library's choices on one card. `mm`, `scaled_mm` and `emulate` take one as `split_k`."""
 
     origin: Origin
-    sheets: Mapping[str, Sheet] = field(default_factory=dict, repr=False)
+    groups: Mapping[int, Group] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, origin: Origin, lines: Lines) -> "SplitTable":
+        return cls(origin, grouped(lines))
+
+    def lines(self) -> dict[Key, Integers]:
+        return {key: line for group in self.groups.values() for key, line in group.lines().items()}
+
+    def recorded(self, call: Shape, variant: Variant) -> Choice | None:
+        for line, size in lines_through(call):
+            group = self.groups.get(group_of(line))
+            if code := group and group.code((str(variant), line), size):
+                return Choice.of(code)
+        return None
 
     def count(self, m: int, n: int, k: int, variant: Variant) -> int | None:
-        """The number of parts, or None where neither a rule nor a recording gives it."""
+        """The number of parts, or None where neither this table's rules nor its entries give it."""
         if self.origin.never_splits(m, n, k, variant):
             return 1
-        sheet = self.sheets.get(str(variant))
-        return sheet.count(m, n, k) if sheet else None
+        choice = self.recorded(Shape(m, n, k), variant)
+        return choice and choice.parts
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the table as an .npz archive, whole or not at all."""
-        header = {"format": FORMAT, "version": VERSION, "origin": asdict(self.origin), "variants": list(self.sheets)}
-        arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
-        for index, sheet in enumerate(self.sheets.values()):
-            arrays |= {f"{name}_{index}": array for name, array in vars(sheet).items()}
-        with written_whole(path) as file:
-            np.savez_compressed(file, **arrays)
+        groups = [[number, group.variants] for number, group in self.groups.items()]
+        header = {"format": FORMAT, "version": VERSION, "origin": asdict(self.origin), "groups": groups}
+        arrays: dict[str, Integers] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
+        for number, group in self.groups.items():
+            arrays |= {f"{name}_{number}": getattr(group, name) for name in _ARRAYS}
+            arrays[f"keys_{number}"] = np.diff(group.keys, prepend=np.int32(0))  # differences compress far better
+        with written_whole(path) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                np.lib.format.write_array(member := io.BytesIO(), array)
+                archive.writestr(zipfile.ZipInfo(f"{name}.npy"), member.getvalue(), zipfile.ZIP_LZMA)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], only: Container[str] | None = None) -> "SplitTable":
-        """Read a saved table: all of it, or its rules and `only` the sheets named."""
+    def load(cls, path: str | os.PathLike[str], only: Container[int] | None = None) -> "SplitTable":
+        """Read a saved table: all of it, or its rules and `only` the groups with these numbers."""
         with open(path, "rb") as file:
             try:
                 with zipfile.ZipFile(file) as archive:
                     return cls(*_read_archive(archive, only))
-            except Exception as error:  # zipfile, zlib, json and NumPy each have their own for a damaged file
+            except Exception as error:  # zipfile, lzma, json and NumPy each have their own for a damaged file
                 raise ValueError(f"{path} is not a usable split table ({error}); record or copy it again") from error
 
 
-def _read_archive(archive: zipfile.ZipFile, only: Container[str] | None) -> tuple[Origin, dict[str, Sheet]]:
+def _read_archive(archive: zipfile.ZipFile, only: Container[int] | None) -> tuple[Origin, dict[int, Group]]:
     def read(name: str) -> Integers:
         # Reading the whole member first checks its CRC.
         return np.lib.format.read_array(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
@@ -124,11 +113,33 @@ def _read_archive(archive: zipfile.ZipFile, only: Container[str] | None) -> tupl
     if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
         raise ValueError(f"it unpacks to more than the limit of {MAX_BYTES} bytes")
     header = json.loads(read("header").tobytes())
-    if (header["format"], header["version"]) != (FORMAT, VERSION):
-        raise ValueError(f"it is {header['format']!r} version {header['version']}, and mmaemu reads version {VERSION}")
-    sheets = {
-        variant: Sheet(*(read(f"{name}_{index}") for name in ("mn", "k", "counts")))
-        for index, variant in enumerate(header["variants"])
-        if only is None or variant in only
-    }
-    return Origin(**header["origin"]), sheets
+    if header["format"] != FORMAT or header["version"] not in (1, VERSION):
+        raise ValueError(f"it is {header['format']!r} version {header['version']}, and mmaemu reads up to {VERSION}")
+    origin, groups = Origin(**header["origin"]), {}
+    if header["version"] == 1:
+        lines: dict[Key, Integers] = {}
+        for index, variant in enumerate(header["variants"]):
+            lines.update(_lines_of_version_1(variant, *(read(f"{name}_{index}") for name in ("mn", "k", "counts"))))
+        return origin, grouped(lines)
+    for number, variants in header["groups"]:
+        if only is None or number in only:
+            steps, codes, entries = (read(f"{name}_{number}") for name in _ARRAYS)
+            groups[number] = Group(tuple(variants), np.cumsum(steps, axis=-1, dtype=steps.dtype), codes, entries)
+    return origin, groups
+
+
+def _lines_of_version_1(variant: str, mn: Integers, k: Integers, counts: Integers) -> Iterator[tuple[Key, Integers]]:
+    """`counts` has a row for each (M, N) in `mn` and a column for each K in `k`."""
+    if mn.shape[1:] != (2,) or k.ndim != 1 or not {mn.dtype.kind, k.dtype.kind} <= {"i", "u"} or (mn < 1).any():
+        raise ValueError("mn must be an array [rows, 2] of positive integers, and k one of [columns]")
+    if counts.shape != (len(mn), len(k)) or counts.dtype != np.uint8:
+        raise ValueError(f"counts must be uint8 of shape {(len(mn), len(k))}")
+    ns, owners = np.unique(mn[:, 1], return_inverse=True)
+    np.maximum.at(tops := np.zeros(len(ns), np.int64), owners, mn[:, 0])
+    if tops.sum(dtype=float) * len(k) > MAX_BYTES:
+        raise ValueError(f"it unpacks to more than the limit of {MAX_BYTES} bytes")
+    for index, (n, top) in enumerate(zip(ns.tolist(), tops, strict=True)):
+        lines, rows = np.zeros((len(k), top), np.uint8), owners == index
+        lines[:, mn[rows, 0] - 1] = counts[rows].T
+        for column in np.flatnonzero(lines.any(axis=1)):
+            yield (variant, Shape(0, n, int(k[column]))), lines[column]

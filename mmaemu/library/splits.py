@@ -1,7 +1,7 @@
-"""`split_k="auto"`: the count that a library picks, or an error. It never guesses."""
+"""`split_k="auto"`: the choice that a library makes, or an error. It never guesses."""
 
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,10 +10,16 @@ from mmaemu.errors import NotReproducibleError
 from mmaemu.hardware.card_names import card_of
 from mmaemu.hardware.chips import PRESETS, resolve_preset
 from mmaemu.hardware.preset import Preset
-from mmaemu.library.split_table import Origin, SplitTable, Variant
+from mmaemu.library.choices import Choice, Shape, Variant
+from mmaemu.library.lines import group_of, lines_through
+from mmaemu.library.rules import MIB, as_recorded, by_rule, is_aligned
+from mmaemu.library.split_table import Origin, SplitTable
 from mmaemu.ops.arguments import MAX_SPLIT, positive_int, whole_number
 
-SHIPPED = {name: Path(__file__).parent / "tables" / f"{name}.npz" for name in ("h100-1mib", "h100-32mib")}
+CARDS, WORKSPACES = ("h100", "h200"), {"1mib": MIB, "32mib": 32 * MIB}
+SHIPPED = {
+    f"{card}-{size}": Path(__file__).parent / "tables" / f"{card}-{size}.npz" for card in CARDS for size in WORKSPACES
+}
 SMALLEST_TILE = 64  # of K, in any library: no more than this cannot be split. An RTX 4060 does split K = 128.
 
 
@@ -67,80 +73,115 @@ def _is_real(hardware: Preset) -> bool:
 def look_up_split(
     table: SplitTable | str, preset: str | Preset, m: int, n: int, k: int, variant: Variant, workspace: Workspace = None
 ) -> int:
-    """`table` is the user's own or a shipped one's name, and `workspace` a size other than the table's."""
+    """The count of parts of a scaled call."""
     if variant.scaling.startswith("1x128"):  # cuBLASLt takes only multiples of 4 here, so its callers pad
         m += -m % 4
-    call = _Call(preset, (m, n, k), variant)
-    if workspace is None:
-        return call.count(table)
-    if isinstance(workspace, int):
-        return call.count_with(table, workspace)
-    if isinstance(table, SplitTable):  # whoever passes a table has said which size they mean
-        return call.count(table)
-    usual, other = call.count(table), call.count_with(table, workspace.size, f"{workspace.cause}, and ")
-    if usual != other:
-        raise UnknownSplitError(
-            f"{workspace.cause}, with which it cuts K into {other} parts, not {usual}, for {call}. Pass "
-            f"workspace={workspace.size} for the bits of this setting, or workspace={_origin(table).workspace} "
-            "for the usual ones"
-        )
-    return usual
+    question = Question(preset, Shape(m, n, k), variant)
+    parts = question.answer(table, workspace).parts
+    if k % parts and k // parts % 128 == 0:
+        question.refuse(f"with {parts} parts cuBLASLt may leave out the end of K, as its 16-bit kernels do")
+    return parts
 
 
 @dataclass(frozen=True)
-class _Call:
+class Question:
+    """What does the library choose for this call on this hardware?"""
+
     preset: str | Preset
-    sizes: Sizes
+    call: Shape
     variant: Variant
 
     def __str__(self) -> str:
-        return "M = {}, N = {}, K = {} ({})".format(*self.sizes, self.variant)
+        stack = f"a stack of {self.call.batch} with " * (self.call.batch > 1)
+        return stack + "M = {}, N = {}, K = {} ({})".format(*self.call[:3], self.variant)
 
-    def count(self, table: SplitTable | str) -> int:
-        origin, preset = _origin(table), self.preset
-        recorded_on = f"{origin.library} on an {origin.device} with a {origin.workspace / 2**20:g} MiB workspace"
-        elsewhere = f"the table is for {recorded_on}, not for preset {getattr(preset, 'name', preset)!r}"
-        hardware = resolve_preset(preset)
-        other_chip = _is_real(hardware) and hardware.name != origin.preset
-        if other_chip and has_own_library(hardware, self.variant):
-            self.refuse(elsewhere)
-        if origin.never_splits(*self.sizes, self.variant):
-            return 1
-        # Cards of one architecture share their kernels, but a count also depends on the number of multiprocessors.
-        if other_chip or (isinstance(preset, str) and card_of(preset) not in (None, card_of(origin.device))):
-            self.refuse(elsewhere)
-        whole = _shipped(table, str(self.variant)) if isinstance(table, str) else table
-        return whole.count(*self.sizes, self.variant) or self.refuse(f"the table for {recorded_on} does not hold it")
+    def answer(self, table: SplitTable | str, workspace: Workspace = None) -> Choice:
+        """`table` is the user's own, or a shipped one's name; that stands for the one of the preset's card.
 
-    def count_with(self, table: SplitTable | str, workspace: int, prefix: str = "") -> int:
-        """A larger workspace only adds choices. So a choice holds in each smaller one that still offers it."""
-        tables = {_origin(each).workspace: each for each in (SHIPPED if isinstance(table, str) else [table])}
-        if workspace in tables:
-            return self.count(tables[workspace])
-        larger, smaller = [size for size in tables if size > workspace], [size for size in tables if size < workspace]
-        if larger:
-            count = self.count(tables[min(larger)])
-            if count == 1 or (smaller and self.count(tables[max(smaller)]) == count):
-                return count
-        else:
-            unbounded = replace(_origin(tables[max(smaller)]), unsplit_from_outputs=None, unsplit_layers=())
-            if unbounded.never_splits(*self.sizes, self.variant):
-                return self.count(SplitTable(unbounded))
-        self.refuse(f"{prefix}no table is for a workspace of {workspace} bytes")
+        `workspace` is a size other than the table's.
+        """
+        usual = _origin(table).workspace
+        if isinstance(workspace, int):
+            return self._with(table, workspace)
+        choice = self._with(table, usual)
+        if workspace is None or isinstance(table, SplitTable):  # whoever passes a table has said which size they mean
+            return choice
+        other = self._with(table, workspace.size, f"{workspace.cause}, and ")
+        if other != choice:
+            how = (
+                f"cuts K into {other.parts} parts, not {choice.parts},"
+                if other.parts != choice.parts
+                else "runs another kernel"
+            )
+            raise UnknownSplitError(
+                f"{workspace.cause}, with which it {how} for {self}. Pass workspace={workspace.size} for the bits of "
+                f"this setting, or workspace={usual} for the usual ones"
+            )
+        return choice
 
     def refuse(self, cause: str) -> NoReturn:
+        if self.variant.scaling == "none" and (self.variant.a == "tf32" or not is_aligned(self.call, self.variant)):
+            what, count = f"the library picks one of many kernels for {self}", ""
+        else:
+            what, count = (
+                f"the library may split K for {self}",
+                ", or the count if you know it (mmaemu.identify finds it from a real result)",
+            )
         raise UnknownSplitError(
-            f"the library may split K for {self}, which changes the bits, and {cause}. "
-            "Pass split_k=1 for an unsplit call, or the count if you know it (mmaemu.identify finds it from a real "
-            "result); or run mmaemu.library.record_split_table([(N, K), ...]) on the GPU and pass that table as split_k"
+            f"{what}, which changes the bits, and {cause}. Pass split_k=1 for one chain{count}; or run "
+            "mmaemu.library.record_split_table, or `mmaemu record-splits`, on the GPU and pass that table as split_k"
         )
+
+    def _with(self, table: SplitTable | str, workspace: int, prefix: str = "") -> Choice:
+        call, variant, hardware = self.call, self.variant, resolve_preset(self.preset)
+        card = card_of(self.preset) if isinstance(self.preset, str) else None
+        if isinstance(table, str):
+            size = next((name for name, size in WORKSPACES.items() if size == workspace), table[5:])
+            table = f"{card if card in CARDS else table[:4]}-{size}"
+        origin = _origin(table)
+        recorded_on = f"{origin.library} on an {origin.device} with a {origin.workspace / MIB:g} MiB workspace"
+        elsewhere = f"the table is for {recorded_on}, not for preset {getattr(self.preset, 'name', self.preset)!r}"
+        other_chip = _is_real(hardware) and hardware.name != origin.preset
+        if other_chip and has_own_library(hardware, variant):
+            self.refuse(elsewhere)
+        if origin.never_splits(*call[:3], variant, workspace):
+            return Choice(1)
+        # Cards of one architecture share their kernels, but a choice also depends on multiprocessors and memory.
+        if other_chip or card not in (None, card_of(origin.device)):
+            self.refuse(elsewhere)
+        if isinstance(table, SplitTable):
+            choice = table.recorded(call, variant) if workspace == origin.workspace else None
+            if choice is None and card_of(origin.device) in CARDS and origin.library.startswith("cuBLASLt 13.1"):
+                return self._with(f"{card_of(origin.device)}-1mib", _own_workspace(variant, workspace), prefix)
+        else:
+            choice = by_rule(call, variant, table[:4], workspace)
+            if choice is None and workspace == origin.workspace:
+                choice = _recorded(table, call, as_recorded(call, variant, workspace))
+        if choice is None and workspace != origin.workspace:
+            self.refuse(f"{prefix}no table is for a workspace of {workspace} bytes")
+        return choice or self.refuse(f"{prefix}the table for {recorded_on} does not hold it")
+
+
+def _own_workspace(variant: Variant, workspace: int) -> int:
+    """A recorded table holds unscaled calls without a bias as plain cuBLAS makes them, with a workspace of its own."""
+    return 32 * MIB if variant.scaling == "none" and not variant.bias else workspace
+
+
+def _recorded(name: str, call: Shape, variant: Variant) -> Choice | None:
+    numbers = dict.fromkeys(group_of(line) for line, _ in lines_through(call))
+    return next(filter(None, (_shipped(name, number).recorded(call, variant) for number in numbers)), None)
 
 
 def _origin(table: SplitTable | str) -> Origin:
-    return (_shipped(table) if isinstance(table, str) else table).origin
+    return _shipped_origin(table) if isinstance(table, str) else table.origin
 
 
 @cache
-def _shipped(name: str, *variants: str) -> SplitTable:
-    """The rules settle most calls, so a variant's counts are unpacked only when one needs them."""
-    return SplitTable.load(SHIPPED[name], only=variants)
+def _shipped_origin(name: str) -> Origin:
+    return SplitTable.load(SHIPPED[name], only=()).origin
+
+
+@lru_cache(maxsize=24)
+def _shipped(name: str, group: int) -> SplitTable:
+    """The rules settle most calls, so a group of lines is unpacked only when one needs it."""
+    return SplitTable.load(SHIPPED[name], only=(group,))

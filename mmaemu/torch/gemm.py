@@ -62,19 +62,14 @@ def gemm(
     settings.require_usual_sums(a.dtype, split_is_given=call.options["split_k"] != "auto")
     options = call.options | {"recipe": "cublas"}  # the other recipes are those of FP8 libraries
     options = with_workspace(call.run, options, through_lt=fused or settings.prefers_lt())
+    if settings.prefers_lt() and not fused:
+        options["workspace"] = settings.always_through_lt(options["workspace"])
+    options |= {"out_dtype": dtype, "in_format": "tf32" if a.dtype is torch.float32 else None}
+    options |= {"fused_bias": fused, "rounded_parts": settings.rounds_parts(a.dtype)}
     if call.out is not None and call.out.shape == shape and _by_columns(call.out):
         addend = None if c is None else c.expand(shape).mT
-        return _multiply(b.mT, a.mT, addend, alpha, beta, False, dtype, options).mT
-    return _multiply(a, b, c.view(-1) if c is not None and fused else c, alpha, beta, fused, dtype, options)
-
-
-def _multiply(
-    a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float, fused: bool, dtype: torch.dtype, options: Any
-) -> Tensor:
-    in_format = "tf32" if a.dtype is torch.float32 else None
-    if alpha == 1 and (c is None or fused):
-        return library.mm(a, b, c, out_dtype=dtype, in_format=in_format, **options).contiguous()
-    raise NotReproducibleError("cuBLAS's order for alpha, beta and a matrix addend is not known")
+        return library.gemm(b.mT, a.mT, addend, alpha, beta, **options).contiguous().mT
+    return library.gemm(a, b, c, alpha, beta, **options).contiguous()
 
 
 def _check(name: str, a: Tensor, b: Tensor, c: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...]) -> None:

@@ -43,6 +43,18 @@ def prefers_lt() -> bool:
     return torch._C._get_blas_preferred_backend() == torch._C._BlasBackend.Cublaslt
 
 
+def always_through_lt(workspace: int | UnsureWorkspace | None) -> UnsureWorkspace:
+    """The workspace of a call that would usually go to plain cuBLAS."""
+    if isinstance(workspace, UnsureWorkspace):
+        return workspace
+    return _unsure(_USUAL_LT if workspace is None else workspace, "torch.backends.cuda.preferred_blas_library")
+
+
+def rounds_parts(dtype: torch.dtype) -> bool:
+    """Whether cuBLAS may round the parts of a split to the result's dtype."""
+    return dtype not in _REDUCTIONS or bool(_REDUCTIONS[dtype]()[0])
+
+
 def require_usual_sums(dtype: torch.dtype, split_is_given: bool) -> None:
     """Refuse the settings under which cuBLAS picks kernels that have not been recorded."""
     if dtype is torch.float16 and torch._C._get_cublas_allow_fp16_accumulation():

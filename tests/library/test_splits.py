@@ -3,7 +3,7 @@
 import io
 import json
 import zipfile
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,19 +14,20 @@ from hypothesis import strategies as st
 
 import mmaemu
 from mmaemu import UnknownSplitError, matmul, scaled_mm
-from mmaemu.library import RECIPES, SplitTable, Variant, record_split_table
+from mmaemu.library import RECIPES, Shape, SplitTable, Variant
+from mmaemu.library.lines import group_of
 from mmaemu.library.recording import USUAL_VARIANTS
-from mmaemu.library.split_table import Origin, Sheet
+from mmaemu.library.split_table import Origin
 from mmaemu.library.splits import SHIPPED, look_up_split
 from mmaemu.testing import assert_bitwise_equal
-from tests.support.library_arrays import held_in, values
+from tests.support.library_arrays import values
 from tests.support.library_calls import LIBRARY_DATA, recorded_calls
 
 SAMPLE = LIBRARY_DATA / "split_table_v1.npz"
 FP32 = Variant(out="fp32")
-TABLE = SplitTable(
+TABLE = SplitTable.of(
     Origin("NVIDIA L4", "ada", "cuBLASLt 12.8.3", 1 << 20),
-    {str(FP32): Sheet(np.array([[3, 16], [4, 16]]), np.array([512, 1024]), np.array([[1, 3], [0, 2]], np.uint8))},
+    {(str(FP32), Shape(0, 16, 512)): np.array([0, 0, 1]), (str(FP32), Shape(0, 16, 1024)): np.array([0, 0, 3, 2])},
 )
 
 
@@ -44,15 +45,19 @@ def test_the_shipped_table_agrees_with_every_recorded_call_that_it_knows():
     assert known >= 25
 
 
-@pytest.mark.parametrize(
-    ("variant", "m_step", "n_step"),
-    [*((variant, 1, 64) for variant in USUAL_VARIANTS), (Variant("1x128,128x128"), 4, 128)],
-)
-def test_every_ordinary_layer_is_known_at_every_m(variant, m_step, n_step):
-    sheet = SplitTable.load(SHIPPED["h100-1mib"], only=[str(variant)]).sheets[str(variant)]
-    known = sheet.counts[:, np.isin(sheet.k, range(5248, 32769, 128))].astype(bool).sum(axis=1) == 216
-    wanted = {(m, n) for n in range(n_step, 1 << 17, n_step) for m in range(m_step, -(-(1 << 17) // n), m_step)}
-    assert wanted <= {*map(tuple, sheet.mn[known].tolist())}
+@pytest.mark.parametrize("k", [5248, 14336, 32768])
+def test_the_h100_knows_every_ordinary_fp8_layer_at_every_m(k):
+    (group,) = SplitTable.load(SHIPPED["h100-1mib"], only=[group_of(Shape(0, 1, k))]).groups.values()
+    lines = group.lines()
+    for variant, m_step, n_step in [
+        *((variant, 1, 64) for variant in USUAL_VARIANTS),
+        (Variant("1x128,128x128"), 4, 128),
+    ]:
+        for n in range(n_step, (1 << 17) // m_step, n_step):
+            assert (
+                np.count_nonzero(lines[str(variant), Shape(0, n, k)][m_step - 1 :: m_step])
+                >= ((1 << 17) - 1) // n // m_step
+            )
 
 
 def test_block_scales_take_the_count_of_m_padded_to_four():
@@ -135,10 +140,19 @@ def test_version_1_still_opens():
     assert table.count(51, 2048, 14336, Variant()) == look_up_split("h100-1mib", "H100", 51, 2048, 14336, Variant()) > 1
 
 
+def test_version_1_keeps_every_count():
+    table, arrays = SplitTable.load(SAMPLE), np.load(SAMPLE)
+    lines = table.lines()
+    for index, variant in enumerate(json.loads(arrays["header"].tobytes())["variants"]):
+        mn, ks, counts = (arrays[f"{name}_{index}"] for name in ("mn", "k", "counts"))
+        for row, column in np.argwhere(counts):
+            assert lines[variant, Shape(0, mn[row, 1], ks[column])][mn[row, 0] - 1] == counts[row, column]
+
+
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     path = tmp_path / "table.npz"
     TABLE.save(path)
-    monkeypatch.setattr(np, "savez_compressed", lambda file, **arrays: file.write(b"PK") / 0)
+    monkeypatch.setattr(zipfile.ZipFile, "writestr", lambda archive, *member: archive.fp.write(b"PK") / 0)
     with pytest.raises(ZeroDivisionError):
         TABLE.save(path)
     assert SplitTable.load(path).origin == TABLE.origin
@@ -181,11 +195,13 @@ def test_any_header_is_refused_or_usable(saved, key, value):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"header": np.frombuffer(b'{"format": "mmaemu split table", "version": 2}', np.uint8)}, "version 2"),
-        ({"mn_0": np.array([{}], object)}, "allow_pickle=False"),
-        ({"mn_0": np.ones(4, int)}, "mn must be"),
-        ({"k_0": np.array([512.0, 1024.0])}, "mn must be"),
-        ({"counts_0": np.ones((2, 3), np.uint8)}, "must be uint8 of shape"),
+        ({"header": np.frombuffer(b'{"format": "mmaemu split table", "version": 3}', np.uint8)}, "version 3"),
+        ({"keys_0": np.array([{}], object)}, "allow_pickle=False"),
+        ({"keys_0": np.ones(4, int)}, "keys must be"),
+        ({"codes_0": np.array([0.0, 1.0])}, "integer arrays"),
+        ({"entries_0": np.ones(9, np.uint8)}, "lengths of the lines"),
+        ({"entries_0": np.full(3, 9)}, "points past"),
+        ({"entries_0": np.full(3, -1)}, "negative"),
     ],
 )
 def test_a_wrong_file_is_refused_with_its_cause(saved, changes, cause):
@@ -201,49 +217,3 @@ def test_a_file_that_claims_a_huge_array_is_refused(saved):
         archive.writestr("header.npy", claim.getvalue())
     with pytest.raises(ValueError, match="not a usable split table"):
         SplitTable.load(saved.path)
-
-
-@pytest.mark.parametrize(("splits_up_to", "beyond"), [(1000, 1), (5000, None)])
-def test_the_recorder_bounds_splits_only_where_it_sees_them_end(monkeypatch, splits_up_to, beyond):
-    from mmaemu.library import cublaslt
-
-    @contextmanager
-    def counter(variant, workspace, device):
-        yield lambda m, n, k: k // 512 + variant.fast if m * n < splits_up_to else 1
-
-    monkeypatch.setattr(cublaslt, "split_counter", counter)
-    monkeypatch.setattr(cublaslt, "version", lambda: "cuBLASLt 12.8.3")
-    monkeypatch.setattr(mmaemu.cuda, "device_info", lambda index: SimpleNamespace(name="NVIDIA L4", arch=89))
-    table = record_split_table([(48, 1024), (64, 2048)], workspace=8192)
-    assert table.origin.preset == "ada"
-    sizes = [(20, 48, 1024), (15, 64, 2048), (15, 64, 1024), (500, 48, 1024)]
-    assert [table.count(*each, Variant(fast=True)) for each in sizes] == [3, 5, None, beyond]
-
-
-@pytest.mark.parametrize(
-    ("changes", "error", "message"),
-    [
-        ({"layers": (64, 8192)}, ValueError, r"list of \(N, K\) pairs"),
-        ({"layers": [(64, 0)]}, ValueError, "K must lie"),
-        ({"variants": ["bf16"]}, TypeError, "Variant"),
-        ({"variants": [Variant(out="fp64")]}, ValueError, "cuBLASLt has no call"),
-        ({"max_m": 10**9}, ValueError, "smaller max_m"),
-    ],
-)
-def test_the_recorder_checks_its_arguments_before_it_needs_a_gpu(changes, error, message):
-    with pytest.raises(error, match=message):
-        record_split_table(**{"layers": [(64, 8192)], **changes})
-
-
-@pytest.mark.gpu
-def test_a_table_recorded_here_gives_torchs_bits():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the cublas recipe was measured on sm_90, and this needs torch with CUDA")
-    table = record_split_table([(496, 12816)], variants=[FP32])
-    assert table.sheets[str(FP32)].counts.max() > 1
-    b, one = held_in("torch-cuda", values((496, 12816))).T, torch.ones((), device="cuda")
-    for m in (1, 9, 64, 200, 300):
-        a = held_in("torch-cuda", values((m, 12816)))
-        want = torch._scaled_mm(a, b, one, one, out_dtype=torch.float32)
-        assert_bitwise_equal(scaled_mm(a, b, one, one, out_dtype=torch.float32, split_k=table), want)

@@ -34,7 +34,7 @@ def test_every_import_is_declared_or_the_users_own():
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
     declared = {re.match(r"\w+", requirement)[0] for requirement in CONFIG["project"]["dependencies"]}
-    users_own = {"cupy", "dask", "hypothesis", "jax", "pytest", "torch", "triton"}
+    users_own = {"cupy", "dask", "hypothesis", "jax", "nvmath", "pytest", "torch", "triton"}
     assert imported - sys.stdlib_module_names - declared - users_own == {"mmaemu"}
 
 

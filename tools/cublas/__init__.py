@@ -1,0 +1,1 @@
+"""What the tools for cuBLAS share: the covered models, the lines to record, and random calls."""
