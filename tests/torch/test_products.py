@@ -223,3 +223,35 @@ def test_a_cpu_makes_the_calls_that_cuda_makes():
         return mode.seen
 
     assert calls("cpu") == calls("cuda")
+
+
+SUMS = {
+    "matrix": lambda c, a, b: torch.addmm(c, a, b),
+    "scaled": lambda c, a, b: torch.addmm(c, a, b, beta=0.5, alpha=2),
+    "scaled_bias": lambda c, a, b: torch.addmm(c[0], a, b, alpha=2),
+    "in_place": lambda c, a, b: c.clone().addmm_(a, b),
+    "by_columns": lambda c, a, b: torch.addmm(c[0], a, b, out=c.t().contiguous().t()),
+    "baddbmm": lambda c, a, b: torch.baddbmm(c, a.expand(2, -1, -1), b.expand(2, -1, -1), alpha=0.5),
+    "addbmm": lambda c, a, b: torch.addbmm(c, a.expand(3, -1, -1), b.expand(3, -1, -1), beta=0.5),
+}
+
+
+@pytest.mark.parametrize("form", SUMS)
+def test_addends_alpha_and_beta(form):
+    """On small integers every order of sums is exact."""
+    c, a, b = (values(*shape, dtype=torch.float16).round() for shape in ((64, 128), (64, 256), (256, 128)))
+    with mmaemu.emulate("H100") as run:
+        got = SUMS[form](c, a, b)
+    assert run.calls.total() == 1
+    assert_bitwise_equal(got + 0, SUMS[form](c.double(), a.double(), b.double()).half() + 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", SUMS)
+def test_addends_alpha_and_beta_equal_a_real_hopper(form):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("torch's own matmul is the oracle only on a Hopper card")
+    arrays = [values(*shape) for shape in ((64, 128), (64, 256), (256, 128))]
+    want = SUMS[form](*(each.cuda() for each in arrays)).cpu()
+    with mmaemu.emulate(torch.cuda.get_device_name()):
+        assert_bitwise_equal(SUMS[form](*arrays), want)
