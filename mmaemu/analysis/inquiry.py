@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from mmaemu.analysis.matches import Match, Matches, Nearest, simplest_first
-from mmaemu.analysis.nearest import is_far, nearest
+from mmaemu.analysis.matches import Match, Matches, Nearest, is_far, simplest_first
+from mmaemu.analysis.nearest import nearest
 from mmaemu.analysis.search import Candidate, Search, Trial
 from mmaemu.arithmetic.formats import BF16, FP16, FP32
 from mmaemu.arrays.host import Array, differs

@@ -76,8 +76,9 @@ class Matches(list[Match]):
         if (near := self.nearest) and near.differing == self.outputs > 1:
             lines.append("Even the nearest differs in all of them.")
         elif near:
+            far = "Nothing comes near, so the following says little. " * is_far(near.differing, self.outputs)
             lines.append(
-                f"The nearest differs in {near.differing}, first at {list(near.first)} "
+                f"{far}The nearest differs in {near.differing}, first at {list(near.first)} "
                 f"(observed {near.observed!r}, computed {near.computed!r}):"
             )
             lines += _grouped(near.matches)
@@ -98,6 +99,11 @@ class Matches(list[Match]):
             "call": self[0].call if self else None,
             "nearest": self.nearest and self.nearest.to_dict(),
         }
+
+
+def is_far(differing: int, outputs: int) -> bool:
+    """Whether so many outputs differ that the candidate explains nothing."""
+    return differing > max(outputs * 3 // 4, 1)
 
 
 def simplest_first(match: Match) -> tuple[bool, int, int]:

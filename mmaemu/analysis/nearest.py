@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmaemu.analysis.matches import is_far
 from mmaemu.analysis.search import Candidate, Search, Trial
 from mmaemu.arrays.host import Array, differs
 from mmaemu.dispatch import execute
@@ -56,8 +57,3 @@ def nearest(trials: list[Trial], observed: Array, backend: str, budget: float | 
         known = {candidate: count for candidate, count in known.items() if count < best.differing}
     assert best
     return best
-
-
-def is_far(differing: int, outputs: int) -> bool:
-    """Whether so many outputs differ that the candidate explains nothing."""
-    return differing > max(outputs * 3 // 4, 1)

@@ -13,7 +13,8 @@ from mmaemu.ops.product import Product
 
 _CHOOSING = ("recipe", "scale_a", "scale_b", "bias")
 _ONLY_SCALED = ("scale_a", "scale_b", "scale_result", "block_scales", "scale_format", "scaling", "swizzled")
-_ONLY_LIBRARY = ("out_format", "fast_accum", "workspace", "split_table", "scale_result", "scaling", "swizzled")
+_OF_ANY_LIBRARY = ("out_format", "workspace", "split_table", "rows")
+_ONLY_LIBRARY = (*_OF_ANY_LIBRARY, "layout", "fast_accum", "scale_result", "scaling", "swizzled")
 _ONLY_MATMUL = ("c", "acc", "promote_every")
 
 
@@ -41,14 +42,17 @@ def multiply(inputs: Inputs) -> Array:
         "workspace": options.workspace and options.workspace << 20,
         "in_format": product.in_format,
         "backend": options.backend,
+        "rows": options.rows,
     }
     if product.in_format[0].size == 1:
+        if options.layout:
+            raise ValueError(f"--layout is for 16-bit and tf32 operands, not {product.in_format[0]}; leave it out")
         return scaled_mm(
             product.a, product.b, use_fast_accum=options.fast_accum, **arguments(inputs, product), **shared
         )
     if foreign := _flags(options, (*_ONLY_SCALED, "fast_accum")):
         raise ValueError(f"{foreign[0]} is for FP8, FP6 and FP4 operands, not {product.in_format[0]}; leave it out")
-    return mm(product.a, product.b, **arguments(inputs, product), **shared)
+    return mm(product.a, product.b, layout=options.layout, **arguments(inputs, product), **shared)
 
 
 def wants_library(options: Namespace) -> bool:

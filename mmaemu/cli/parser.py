@@ -33,6 +33,8 @@ def build_parser() -> ArgumentParser:
     library.add_argument("--out-format", "--out-dtype", metavar="FORMAT", help="the result's (default: that of a)")
     library.add_argument("--fast-accum", action=BooleanOptionalAction, help="one chain (default: as the recipe says)")
     library.add_argument("--workspace", type=_count(0, 1 << 16), metavar="MIB", help="cuBLASLt's, in MiB")
+    library.add_argument("--layout", help="for mm: nt, nn, tn or tt, if the real call's was not the files'")
+    library.add_argument("--rows", type=int, metavar="M", help="the real call's M, if a holds only some of its rows")
     library.add_argument("--split-table", metavar="FILE", help="from record-splits, in place of --split-k auto")
     _backend(matmul)
 

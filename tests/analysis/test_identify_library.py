@@ -124,10 +124,17 @@ def test_mm_with_a_bias(fmt, out, rows):
     assert_bitwise_equal(reproduced(matches[0], a=a, b=b, bias=bias), observed)
 
 
-def test_a_kernel_that_only_mm_knows(monkeypatch):
-    a, b, c = generators.make("gauss40", 4, 64, 8, "bf16")
-    monkeypatch.setattr("mmaemu.analysis.identification.mm", lambda *arrays, **options: c)
-    assert identify(a, b, c, presets="hopper") == [Match("hopper", split_k="auto", recipe="cublas")]
+def test_a_kernel_that_only_mm_knows():
+    """For one float32 row, cuBLAS uses no tensor core."""
+    a, b, _ = generators.make("gauss40", 1, 576, 192, "tf32")
+    b = np.asfortranarray(b)
+    observed = mmaemu.mm(a, b, in_format="tf32", backend="reference")
+    matches = identify(a, b, observed, in_format="tf32")
+    assert matches == [Match("hopper", split_k="auto", recipe="cublas")]
+    assert_bitwise_equal(reproduced(matches[0], a=a, b=b), observed)
+    observed[0, 9] = 0
+    near = identify(a, b, observed, in_format="tf32", presets="hopper").nearest
+    assert (near.matches, near.differing, near.first) == (matches, 1, (0, 9))
 
 
 @pytest.mark.parametrize("rounding", [None, "nearest_even", "nearest_away"])

@@ -55,6 +55,7 @@ def as_tensor(x):
         ("--out-format fp32 --recipe vllm", {"out_dtype": "fp32", "recipe": "vllm"}),
         ("--out-dtype fp32 --fast-accum --split-k 2", {"out_dtype": "fp32", "use_fast_accum": True, "split_k": 2}),
         ("--out-dtype fp32 --recipe te --no-fast-accum --workspace 32", {"out_dtype": "fp32"}),
+        ("--out-format fp32 --recipe vllm --rows 100", {"out_dtype": "fp32", "recipe": "vllm", "rows": 100}),
         ("--scale-result 1e-3 --preset L4 --split-k 1", {"scale_result": 1e-3, "preset": "L4", "split_k": 1}),
     ],
 )
@@ -113,13 +114,20 @@ def test_block_scales_with_and_without_tensor_scales(run, product):
     assert "blackwell" in run(f"identify {both} d.safetensors")
 
 
-@pytest.mark.parametrize("fmt", ["bf16", "tf32"])
-def test_mm(fmt, run, product):
+@pytest.mark.parametrize(
+    ("fmt", "flags", "options"),
+    [
+        ("bf16", "", {}),
+        ("bf16", "--layout nn --rows 64", {"layout": "nn", "rows": 64}),
+        ("tf32", "--split-k 2", {"split_k": 2}),
+    ],
+)
+def test_mm(fmt, flags, options, run, product):
     a, w = (RNG.standard_normal(shape, np.float32) for shape in ((8, 64), (16, 64)))
     a, w = (x.astype(ml_dtypes.bfloat16) if fmt == "bf16" else x for x in (a, w))
     np.savez("x.npz", a=a, b=w, bias=a[0, :16])
     case = f"x.npz x.npz --transpose-b --format {fmt} --bias x.npz"
-    assert_bitwise_equal(product(case), mmaemu.mm(a, w.T, a[0, :16], in_format=fmt))
+    assert_bitwise_equal(product(f"{case} {flags}"), mmaemu.mm(a, w.T, a[0, :16], in_format=fmt, **options))
     assert "mmaemu.mm(" in run(f"identify {case} d.safetensors --recipe cublas --preset H100")
 
 
