@@ -20,15 +20,18 @@ struct Epilogue {
       EACH(down, kLength) y[down] = value(down);
     };
     float biases[kLength], results[kLength];
-    if (round.reads_bias) bias.read(biases, strip, bias_format);
-    if (round.prepares) {  // even a slot that is skipped costs a jump, so the rarer ones are skipped together
-      if (round.reads_result) scale_result.read(results, strip);
-      if (round.addend == kScaledBias)
-        EACH(down, kLength) biases[down] = __fmul_rn(biases[down], results[down]);
-      if (round.adds_zero) set([&](int down) { return __fadd_rn(y[down], 0.f); });
+    // Even a slot that is skipped costs a jump, so neighbours are skipped together.
+    if (round.has_head) {
+      if (round.reads_bias) bias.read(biases, strip, bias_format);
+      if (round.has_rare_head) {
+        if (round.reads_result) scale_result.read(results, strip);
+        if (round.addend == kScaledBias)
+          EACH(down, kLength) biases[down] = __fmul_rn(biases[down], results[down]);
+        if (round.adds_zero) set([&](int down) { return __fadd_rn(y[down], 0.f); });
+      }
+      if (round.first == kTimesA) set([&](int down) { return __fmul_rn(y[down], a[down]); });
+      else if (round.first == kTimesB) set([&](int down) { return __fmul_rn(y[down], *b); });
     }
-    if (round.first == kTimesA) set([&](int down) { return __fmul_rn(y[down], a[down]); });
-    else if (round.first == kTimesB) set([&](int down) { return __fmul_rn(y[down], *b); });
 
     const auto multiply_add = [&](auto factor) {
       const float zero = round.addend == kPlusZero ? 0.f : -0.f;
@@ -38,7 +41,9 @@ struct Epilogue {
     if (round.action == kTimesBoth) multiply_add([&](int down) { return __fmul_rn(a[down], *b); });
     else if (round.action == kTimesA) multiply_add([&](int down) { return a[down]; });
     else if (round.action == kTimesB) multiply_add([&](int) { return *b; });
-    if (round.has_rare_slots) {
+
+    if (!round.has_tail) return;
+    if (round.has_rare_tail) {
       if (round.action == kTimesOne) multiply_add([](int) { return 1.f; });
       if (round.action == kTimesResult) multiply_add([&](int down) { return results[down]; });
       if (round.action == kAddScaledBias)

@@ -90,6 +90,8 @@ def _round_fields(slots: dict[str, Stage]) -> dict[str, Any]:
         return _words(slots[slot]) if slot in slots else (None, "-0")
 
     read, (action, addend) = arrays_read(tuple(slots.values())), words("multiply_add")
+    rare_head = "scale_result" in read or "adds_zero" in slots
+    rare_tail = action in _RARE_ACTIONS or "zeroes" in slots or "rounding" in slots
     return {
         **{slot: slot in slots for slot in ("adds_zero", "zeroes", "adds_bias", "times_result")},
         "first": words("first")[0],
@@ -98,8 +100,10 @@ def _round_fields(slots: dict[str, Stage]) -> dict[str, Any]:
         "rounding": words("rounding")[0],
         "reads_bias": "bias" in read,
         "reads_result": "scale_result" in read,
-        "prepares": "scale_result" in read or "adds_zero" in slots,
-        "has_rare_slots": action in _RARE_ACTIONS or "zeroes" in slots or "rounding" in slots,
+        "has_head": rare_head or "bias" in read or "first" in slots,
+        "has_rare_head": rare_head,
+        "has_tail": rare_tail or "adds_bias" in slots or "times_result" in slots,
+        "has_rare_tail": rare_tail,
     }
 
 
@@ -116,8 +120,10 @@ _ROUND = Struct(
     times_result=U8,
     reads_bias=U8,
     reads_result=U8,
-    prepares=U8,
-    has_rare_slots=U8,
+    has_head=U8,  # whether anything comes before the usual multiply-adds
+    has_rare_head=U8,
+    has_tail=U8,  # or after them
+    has_rare_tail=U8,
 )
 ENDING = Struct(
     "Ending", bias=STRIDED, scale_result=STRIDED, bias_format=FORMAT, count=INT, rounds=Repeated(_ROUND, MOST_ROUNDS)

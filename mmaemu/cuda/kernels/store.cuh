@@ -12,8 +12,9 @@ using Outputs = float[kTileM][kTileN + 8];
 struct TileEnds {
   static constexpr int kWarps = kThreads / 32, kWarpsAcross = common_factor(kWarps, kTileN / 32);
   static constexpr int kWarpsDown = kWarps / kWarpsAcross;
-  // Longer strips hide more latency, and take more code.
+  // Longer strips hide more latency, that of the ending's jumps too, and take more code.
   static constexpr int kStrip = kPairs >= 32 && kProducers ? 16 : smaller(2 * kPairs, 4);
+  static constexpr int kStripOut = kPairs >= 64 && kProducers ? 2 * kStrip : kStrip;
   static_assert(kTileN % 32 == 0, "a warp takes 32 columns");
 
   const Job& job;
@@ -74,16 +75,16 @@ struct TileEnds {
     int index = 0;
 #pragma unroll 1
     do {
-      const Round round = ending.rounds[index];
+      const Round round = ending.count ? ending.rounds[index] : Round{};
       const bool is_last = ++index >= ending.count;
-      each_strip<kStrip>(rows(), columns(), [&](int row, int column) {
+      each_strip<kStripOut>(rows(), columns(), [&](int row, int column) {
         const Strip strip = strip_at(row, column);
-        float y[kStrip];
-        EACH(down, kStrip) y[down] = outputs[row + down][column];
+        float y[kStripOut];
+        EACH(down, kStripOut) y[down] = outputs[row + down][column];
         if (ending.count) epilogue.apply(round, y, strip, scales + row, scales + kTileM + column);
         if (is_last) out.write(y, strip, job.out_format);
         else
-          EACH(down, kStrip) outputs[row + down][column] = y[down];
+          EACH(down, kStripOut) outputs[row + down][column] = y[down];
       });
     } while (index < ending.count);
   }
