@@ -18,6 +18,7 @@ from mmaemu.arithmetic.functions import exp2f, expf, logf
 
 LANES = 4
 WARP_KEYS = 32
+MOST_PARTS = 128
 _LOG2_E = log2(e)
 
 
@@ -44,6 +45,10 @@ class Softmax:
             return scale
         return float(np.float32(scale * (_LOG2_E if self.scaling == "late" else float(np.float32(_LOG2_E)))))
 
+    def stretch(self, tile: int) -> int:
+        """Keys whose weights the lanes add up before they turn to the row's sum."""
+        return WARP_KEYS if self.summing == "warps" else tile
+
     def score(self, product: Expr, bias: Expr, factor: Expr) -> Expr:
         """Only "fused" and "stepwise" kernels take a mask. Without one, `bias` is zero."""
         match self.scaling:
@@ -55,14 +60,23 @@ class Softmax:
                 return (product * factor + bias) * _LOG2_E
         return product
 
-    def weight(self, score: Expr, top: Expr, factor: Expr) -> Expr:
+    def exponent(self, score: Expr, top: Expr, factor: Expr) -> Expr:
         level = where(top.equals(-inf), 0, top)
-        return self._power(score * factor - level * factor if self.scaling == "late" else score - level)
+        return score * factor - level * factor if self.scaling == "late" else score - level
+
+    def drop(self, old_top: Expr, top: Expr, factor: Expr, guarded: Expr) -> Expr:
+        """The exponent of `shrink`. Unless `guarded`, a row whose scores are all -Inf so far turns to NaN."""
+        drop = old_top - where(top.equals(-inf) & guarded, 0, top)
+        return drop * factor if self.scaling == "late" else drop
+
+    def power(self, x: Expr) -> Expr:
+        return sfu.ex2(x) if self.fast_math else exp2f(x)
+
+    def weight(self, score: Expr, top: Expr, factor: Expr) -> Expr:
+        return self.power(self.exponent(score, top, factor))
 
     def shrink(self, old_top: Expr, top: Expr, factor: Expr, guarded: Expr) -> Expr:
-        """Unless `guarded`, a row whose scores are all -Inf so far turns to NaN."""
-        drop = old_top - where(top.equals(-inf) & guarded, 0, top)
-        return self._power(drop * factor if self.scaling == "late" else drop)
+        return self.power(self.drop(old_top, top, factor, guarded))
 
     def open_sum(self, total: Expr, shrink: Expr, first: Expr) -> Expr:
         """What a lane adds the rest of its weights to."""
@@ -94,9 +108,6 @@ class Softmax:
         if self.restarts:
             return fma(reciprocal, chain, reciprocal * shrink * earlier)
         return self.shrunk(chain, reciprocal)
-
-    def _power(self, x: Expr) -> Expr:
-        return sfu.ex2(x) if self.fast_math else exp2f(x)
 
     def _flushed(self, x: Expr) -> Expr:
         return where(abs(x) < sfu.SMALLEST_NORMAL, with_sign_of(x.like(0), x), x) if self.fast_math else x

@@ -14,7 +14,7 @@ import numpy as np
 from mmaemu.arithmetic.formats import Format
 from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arithmetic.rounding import round_to
-from mmaemu.arithmetic.softmax import Softmax
+from mmaemu.arithmetic.softmax import MOST_PARTS, Softmax
 from mmaemu.arithmetic.steps import Aligned, Arithmetic
 from mmaemu.errors import NotReproducibleError
 from mmaemu.hardware.card_names import card_of
@@ -148,7 +148,7 @@ def _flash_parts(blocks: int, tiles: int, slots: int) -> int:
     """The fewest parts that fill the card's last wave of blocks nearly as well as any number would."""
     if blocks >= np.float32(0.8) * np.float32(slots):
         return 1
-    counts = sorted({ceil_div(tiles, ceil_div(tiles, count)) for count in range(1, min(128, slots, tiles) + 1)})
+    counts = sorted({ceil_div(tiles, ceil_div(tiles, count)) for count in range(1, min(MOST_PARTS, slots, tiles) + 1)})
     waves = np.array(counts, np.float32) * blocks / slots
     use = (waves / np.ceil(waves)).astype(np.float64)
     return counts[np.argmax(use >= 0.85 * use.max())]

@@ -6,7 +6,7 @@ from typing import Generic, Literal, NamedTuple
 
 from mmaemu.arithmetic.formats import Format
 from mmaemu.arithmetic.order import ceil_div
-from mmaemu.arithmetic.softmax import WARP_KEYS, Softmax
+from mmaemu.arithmetic.softmax import Softmax
 from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.hardware.preset import Preset
 from mmaemu.plans.matmul import Array, Shape
@@ -63,8 +63,7 @@ class Walk:
 
     @property
     def stretch(self) -> int:
-        """Keys whose weights the lanes add up before they turn to the row's sum."""
-        return WARP_KEYS if self.softmax.summing == "warps" else self.tile
+        return self.softmax.stretch(self.tile)
 
 
 @dataclass(frozen=True, eq=False)

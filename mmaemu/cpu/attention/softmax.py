@@ -7,7 +7,16 @@ from typing import NamedTuple
 
 from mmaemu.arithmetic.expressions import fma
 from mmaemu.arithmetic.formats import Format
-from mmaemu.arithmetic.softmax import LANES, WARP_KEYS, Softmax, larger, part_logarithm, part_weight, whole_logarithm
+from mmaemu.arithmetic.softmax import (
+    LANES,
+    MOST_PARTS,
+    WARP_KEYS,
+    Softmax,
+    larger,
+    part_logarithm,
+    part_weight,
+    whole_logarithm,
+)
 from mmaemu.cpu.advance import Sums
 from mmaemu.cpu.jit.codes import code_type, decode, encode
 from mmaemu.cpu.jit.expressions import inline
@@ -20,7 +29,6 @@ from mmaemu.plans.attention import MaskKind
 WIDE, QUAD = F32.times(16), F32.times(LANES)
 # A row's state is three quads: its largest score, its last shrink factor, and its lanes' sums.
 TOP, SHRINK, SUMS, STATE_SIZE = range(0, 4 * QUAD.size, QUAD.size)
-MOST_PARTS = 128
 LOGARITHMS_SIZE = (MOST_PARTS + LANES) * F32.size  # for one row; each is stored as a quad
 
 

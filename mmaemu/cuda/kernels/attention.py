@@ -1,0 +1,135 @@
+"""The records of attention's three kernels, and the constants and formulas that each is compiled with."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from mmaemu.arithmetic import softmax as parts
+from mmaemu.arithmetic.expressions import BOOL, F32
+from mmaemu.arithmetic.formats import Format
+from mmaemu.arithmetic.order import ceil_div
+from mmaemu.arithmetic.softmax import MOST_PARTS, Softmax
+from mmaemu.cuda.expressions import device_function
+from mmaemu.cuda.launch import Operation
+from mmaemu.cuda.structs import FLOAT, FORMAT, I64, INT, PerCall, Struct
+from mmaemu.cuda.views import EXTENT, STRIDED
+from mmaemu.plans.attention import AttentionPlan, MaskKind
+
+STATE_BYTES = 64  # a Row of softmax.cuh for each lane
+NATIVE_ROWS = 64
+
+_WALK = Struct(
+    "KeyWalk",
+    **dict.fromkeys(("seen", "keys", "value_dim", "reach", "share", "backward", "guarded"), INT),
+    **dict.fromkeys(("scale", "factor", "excluded"), FLOAT),
+)
+# The axes of these two are member, kv head, part, head and query, and their arrays point to each row's start.
+_WEIGH = Struct(
+    "WeighArguments",
+    walk=_WALK,
+    extent=EXTENT,
+    key=INT,  # the tile's first, in the first part
+    count=INT,
+    mask_stride=I64,
+    **dict.fromkeys(("mask", "products", "weights", "states", "chains", "starts"), STRIDED),
+)
+_FINISH = Struct(
+    "FinishArguments",
+    walk=_WALK,
+    extent=EXTENT,
+    **dict.fromkeys(("combiners", "rows_a_part", "pitch"), INT),
+    **dict.fromkeys(("states", "chains", "starts", "out"), STRIDED),
+)
+# Here the axes are member, kv head, head, token and column.
+_NATIVE = Struct(
+    "NativeArguments",
+    walk=_WALK,
+    **dict.fromkeys(("kv_heads", "parts", "group", "queries", "dim", "in_chunks", "rows_a_part", "pitch"), INT),
+    **dict.fromkeys(("q", "k", "v", "mask", "states", "chains", "out"), STRIDED),
+)
+
+
+class NativeShape(NamedTuple):
+    """Dims are padded with zeros, so that few kernels serve them all."""
+
+    dim: int
+    value_dim: int
+    tile: int
+    halves_instruction: bool
+
+    @classmethod
+    def of(cls, plan: AttentionPlan, halves_instruction: bool) -> "NativeShape":
+        dim, value_dim = (ceil_div(width, 32) * 32 for width in (plan.sizes.dim, plan.sizes.value_dim))
+        return cls(dim, value_dim, plan.walk.tile, halves_instruction)
+
+    @property
+    def shared_bytes(self) -> int:
+        return 2 * ((NATIVE_ROWS + self.tile) * (self.dim + 8) + self.tile * (self.value_dim + 8))
+
+
+def weigh_kernel(plan: AttentionPlan) -> Operation:
+    return _operation("attention_weigh", _WEIGH, plan.walk.softmax, plan.out, plan.mask, plan.walk.tile)
+
+
+def finish_kernel(plan: AttentionPlan) -> Operation:
+    return _operation("attention_finish", _FINISH, plan.walk.softmax, plan.out, None, 64)
+
+
+def native_kernel(plan: AttentionPlan, shape: NativeShape) -> Operation:
+    return _operation("attention_native", _NATIVE, plan.walk.softmax, plan.out, plan.mask, shape.tile, shape)
+
+
+def walk_fields(plan: AttentionPlan, seen: int | PerCall) -> dict[str, Any]:
+    """`seen` counts the keys that the launch's first query sees, if there are so many."""
+    own = {name: getattr(plan.walk, name) for name in ("reach", "share", "backward", "guarded", "excluded")}
+    sizes = {"keys": plan.sizes.keys, "value_dim": plan.sizes.value_dim}
+    return own | sizes | {"seen": seen, "scale": plan.scale, "factor": plan.factor}
+
+
+@cache
+def _operation(
+    name: str,
+    arguments: Struct,
+    softmax: Softmax,
+    fmt: Format,
+    mask: MaskKind,
+    tile: int,
+    native: NativeShape | None = None,
+) -> Operation:
+    numbers = {
+        "Tile": tile,
+        "Stretch": softmax.stretch(tile),
+        "Mask": [None, "boolean", "additive"].index(mask),
+        "FastMath": softmax.fast_math,
+        "Restarts": softmax.restarts,
+        "SumsByWarps": softmax.summing == "warps",
+        "MostParts": MOST_PARTS,
+        "Native": native is not None,
+    }
+    if native:
+        numbers |= {"Rows": NATIVE_ROWS, "Dim": native.dim, "ValueDim": native.value_dim}
+        numbers |= {"HalvesInstruction": native.halves_instruction, "SharedBytes": native.shared_bytes}
+    constants = "".join(f"constexpr int k{key} = {int(number)};\n" for key, number in numbers.items())
+    return Operation(
+        name, arguments, f"constexpr Format kFormat = {FORMAT.literal(fmt)};\n{constants}{_formulas(softmax)}"
+    )
+
+
+@cache
+def _formulas(softmax: Softmax) -> str:
+    floats_taken: dict[Any, int] = {
+        softmax.score: 3,
+        softmax.exponent: 3,
+        softmax.power: 1,
+        softmax.open_sum: 3,
+        softmax.close_sum: 3,
+        softmax.across_lanes: 4,
+        softmax.shrunk: 2,
+        softmax.joined: 3,
+        softmax.reciprocal: 1,
+        softmax.result: 4,
+        parts.part_logarithm: 3,
+        parts.part_weight: 2,
+        parts.whole_logarithm: 2,
+    }
+    texts = [device_function(formula.__name__, formula, *[F32] * count) for formula, count in floats_taken.items()]
+    return "".join(["namespace formula {\n", *texts, device_function("drop", softmax.drop, F32, F32, F32, BOOL), "}\n"])
