@@ -1,10 +1,20 @@
 """Attention calls described by a few numbers and a seed, so that a recording need only keep a hash of the result."""
 
 import hashlib
+import random
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 
+from mmaemu.library.attention import choose, described
+from mmaemu.ops.attention import execute
+from mmaemu.plans.attention import AttentionOperands
+
+# By a call's "attention", which names torch's setting: the kernels that this leaves, or None for all.
+SETTINGS = {"default": None, "deterministic": ("flash", "efficient"), "flash": ("flash",), "efficient": ("efficient",)}
+MASKS = ("padded/bool", "window/bool", "rows/bool", "padded/min", "rows/min", "padded/-inf", "all/bias", "random/bias")
+SPECIALS = ("tiny", "huge", "steep", "vast", "zeros", "q:inf", "q:nan", "k:inf", "k:-inf", "k:nan", "v:inf", "v:nan")
 DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
 
@@ -81,6 +91,36 @@ def tensors(call, device="cpu"):
     if call.get("layout") == "bthd":
         qkv = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv]
     return *qkv, mask
+
+
+def random_call(seed, setting, dims, most_keys):
+    """A call that has fixed bits under this setting."""
+    rng = random.Random(f"{seed} {setting}")
+    pick, keys = rng.choice, rng.randint(2, most_keys)
+    queries = pick([1, 1, rng.randint(2, 9), rng.randint(2, 200), min(keys, 400)])
+    keys = queries if queries == 400 else rng.randint(2, 128) if (setting, queries) == ("default", 1) else keys
+    call = {"seed": seed, "attention": setting, "dtype": pick(list(DTYPES)), "spread": pick([1, 1.5, 4])}
+    call |= {"batch": pick([1, 2, 3]), "kv_heads": pick([1, 2]), "queries": queries, "keys": keys, "dim": pick(dims)}
+    call |= {
+        "heads": call["kv_heads"] * (1 if setting == "efficient" else pick([1, 2, 3])),
+        "layout": pick(["bthd", ""]),
+    }
+    call["causal"] = queries == keys or (setting != "flash" and rng.random() < 0.2)
+    if setting != "flash" and rng.random() < 0.6:
+        call |= {"mask": pick(MASKS), "mask_axes": pick(["bqk", "bqk", "bhqk", "qk", "bk"])}
+    return call | pick([{}, {}, {"scale": rng.uniform(0.01, 1)}, {"special": pick(SPECIALS)}])
+
+
+def planned(call, arrays, preset="hopper", **walk):
+    """The call's recipe and plan, with these changes to its walk."""
+    descriptions = described(AttentionOperands(*arrays))
+    recipe, plan = choose(*descriptions, call["causal"], call.get("scale"), preset, SETTINGS[call["attention"]])
+    return recipe, replace(plan, walk=replace(plan.walk, **walk))
+
+
+def emulated(call, backend, preset="hopper", **walk):
+    arrays = operands(call)
+    return execute(planned(call, arrays, preset, **walk)[1], AttentionOperands(*arrays), backend)
 
 
 def digest(codes):

@@ -63,7 +63,7 @@ def _program(
 
 @once
 def _passes_self_test(arithmetic: Arithmetic, softmax: Softmax, mask: MaskKind, shape: NativeShape, gpu: Gpu) -> bool:
-    """Two tiles of keys. Each has a twin with the opposite values, so that little is left of the result but rounding."""
+    """Two tiles of keys. Each has a twin with the opposite values, so that the result is nearly all rounding."""
     sizes, fmt, rng = Sizes(1, 1, 1, 4, shape.tile + 16, *shape[:2]), arithmetic.a, np.random.default_rng(0)
     plan = AttentionPlan(arithmetic, sizes, Walk(softmax, shape.tile, shape.tile), 0.125, mask=mask)
     half = sizes.keys // 2

@@ -1,4 +1,4 @@
-"""Attention from matmul's kernels, for any preset: for each tile of keys, a product, the softmax's step and a product."""
+"""Attention from matmul's kernels, for any preset: each tile of keys takes a product, the softmax and a product."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
