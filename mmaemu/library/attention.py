@@ -17,6 +17,7 @@ from mmaemu.ops.arguments import Description, describe, planned
 from mmaemu.ops.attention import execute
 from mmaemu.plans.attention import UNLIMITED, AttentionOperands, AttentionPlan, MaskKind, Sizes
 from mmaemu.plans.matmul import Shape
+from mmaemu.runtime.floatmode import ieee_defaults
 
 MAX_TOKENS = 1 << 24
 MAX_DIM = 4096
@@ -83,11 +84,12 @@ def choose(
     mask_kind = mask and _mask_kind(mask, fmt, sizes)
     call = Call(card, fmt, sizes, bool(is_causal), mask and tuple(mask[1]))
     recipe = first_taker(call, card.recipes if recipes is None else recipes)
-    arithmetic, walk = RECIPES[recipe].narrowed(arguments.instruction(hardware, fmt, fmt)), RECIPES[recipe].walk(call)
+    arithmetic = RECIPES[recipe].narrowed(arguments.instruction(hardware, fmt, fmt))
+    with ieee_defaults():
+        walk, scale = RECIPES[recipe].walk(call), _scale(scale, sizes.dim)
+        factor = walk.softmax.factor(scale)
     diagonal = 0 if is_causal else UNLIMITED
-    return Choice(
-        recipe, AttentionPlan(arithmetic, sizes, walk, _scale(scale, sizes.dim), diagonal, mask_kind, hardware)
-    )
+    return Choice(recipe, AttentionPlan(arithmetic, sizes, walk, scale, factor, diagonal, mask_kind, hardware))
 
 
 def _format(*dtypes: Any) -> Format:

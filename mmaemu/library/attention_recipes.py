@@ -146,7 +146,7 @@ def _flash_walk(call: Call) -> Walk:
 @lru_cache(maxsize=1024)
 def _flash_parts(blocks: int, tiles: int, slots: int) -> int:
     """The fewest parts that fill the card's last wave of blocks nearly as well as any number would."""
-    if blocks >= np.float32(0.8) * np.float32(slots):
+    if not 0 < blocks < np.float32(0.8) * np.float32(slots):
         return 1
     counts = sorted({ceil_div(tiles, ceil_div(tiles, count)) for count in range(1, min(MOST_PARTS, slots, tiles) + 1)})
     waves = np.array(counts, np.float32) * blocks / slots

@@ -74,6 +74,7 @@ class AttentionPlan:
     sizes: Sizes
     walk: Walk
     scale: float
+    factor: float  # the softmax's, for this scale
     diagonal: int = UNLIMITED
     mask: MaskKind = None
     preset: Preset | None = None  # the caller's, which a backend's short name must match; no backend reads it
@@ -89,10 +90,6 @@ class AttentionPlan:
     @property
     def parts(self) -> int:
         return ceil_div(self.sizes.keys, self.walk.share)
-
-    @property
-    def factor(self) -> float:
-        return self.walk.softmax.factor(self.scale)
 
     @cached_property
     def products(self) -> int:

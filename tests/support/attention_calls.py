@@ -1,6 +1,7 @@
 """Attention calls described by a few numbers and a seed, so that a recording need only keep a hash of the result."""
 
 import hashlib
+import json
 import random
 from dataclasses import replace
 
@@ -10,6 +11,9 @@ import numpy as np
 from mmaemu.library.attention import choose, described
 from mmaemu.ops.attention import execute
 from mmaemu.plans.attention import AttentionOperands
+from tests.support import ROOT
+
+RECORDED = json.loads((ROOT / "tests" / "data" / "hopper_attention.json").read_text())
 
 # By a call's "attention", which names torch's setting: the kernels that this leaves, or None for all.
 SETTINGS = {"default": None, "deterministic": ("flash", "efficient"), "flash": ("flash",), "efficient": ("efficient",)}

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import pytest
 
 import mmaemu
-from mmaemu.library.attention import attention
-from tests.support.attention_calls import tensors
+from mmaemu import attention
+from tests.support.attention_calls import RECORDED, digest, tensors
 
 torch = pytest.importorskip("torch")
 
@@ -54,6 +54,16 @@ def test_settings_choose_the_kernel(setting, changes, recipe):
         result = scaled_dot_product_attention(*operands)
     recipes = ["cudnn", "efficient"] if changes else ["cudnn", "efficient", "flash"]
     assert [name for name in recipes if same(result, attention(*operands, recipe=name))] == [recipe]
+
+
+def test_kernels_and_strides_are_the_recorded_ones():
+    kernels = {"default": torch.no_grad, "deterministic": deterministic}
+    for call in (call for call in RECORDED if "strides" in call and call["batch"] > 1 and "special" not in call):
+        name = call["attention"]
+        with kernels[name]() if name in kernels else sdpa_kernel(getattr(SDPBackend, f"{name.upper()}_ATTENTION")):
+            options = {"is_causal": call["causal"], "scale": call.get("scale"), "enable_gqa": True}
+            result = scaled_dot_product_attention(*tensors(call), **options)
+        assert (list(result.stride()), digest(result.view(torch.int16).numpy())) == (call["strides"], call["sha256"])
 
 
 def test_an_a100_takes_flash():

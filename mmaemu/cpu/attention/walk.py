@@ -144,8 +144,10 @@ class Task:
         f, given = self.f, self.given
         products, mask, weights = self._area("products"), self._area("mask"), self._area("weights")
         k, v = self._matrix("k", self.kv_head, key), self._matrix("v", self.kv_head, key)
-        self._stage("k", _transposed(k), given.dim, keys, f.integer(0))
-        self._multiply("q", "k", given.dim, keys, Sums(given.zeros, f.integer(0)), products, v)
+        seen = self.query + given.diagonal + 1 - key
+        scored = keys.min(seen + self.queries - 1).max(1)  # no row reads the products of later keys
+        self._stage("k", _transposed(k), given.dim, scored, f.integer(0))
+        self._multiply("q", "k", given.dim, scored, Sums(given.zeros, f.integer(0)), products, v)
         for head in f.range(0, self.heads):
             row = head * self.queries
             with f.when(given.kernels.copy_mask.differs(0)):
@@ -158,7 +160,7 @@ class Task:
                 mask=mask.at(row),
                 weights=weights.at(row),
                 keys=keys,
-                seen=self.query + given.diagonal + 1 - key,
+                seen=seen,
                 stretch=given.stretch,
                 guarded=guarded,
                 factor=given.factor,

@@ -65,7 +65,7 @@ def _program(
 def _passes_self_test(arithmetic: Arithmetic, softmax: Softmax, mask: MaskKind, shape: NativeShape, gpu: Gpu) -> bool:
     """Two tiles of keys. Each has a twin with the opposite values, so that the result is nearly all rounding."""
     sizes, fmt, rng = Sizes(1, 1, 1, 4, shape.tile + 16, *shape[:2]), arithmetic.a, np.random.default_rng(0)
-    plan = AttentionPlan(arithmetic, sizes, Walk(softmax, shape.tile, shape.tile), 0.125, mask=mask)
+    plan = AttentionPlan(arithmetic, sizes, Walk(softmax, shape.tile, shape.tile), 0.125, 0.125, mask=mask)
     half = sizes.keys // 2
     q, k, v = (rng.standard_normal((1, 1, *sides)) for sides in ((4, sizes.dim), (half, sizes.dim), (half, shape[1])))
     arrays = q, np.concatenate([k, k], 2), np.concatenate([v, -v], 2)
