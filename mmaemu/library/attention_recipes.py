@@ -55,8 +55,9 @@ class Recipe(NamedTuple):
     def narrowed(self, arithmetic: Arithmetic) -> Arithmetic:
         """An instruction that is shorter than the hardware's block ends a block all the same."""
         step = arithmetic.step
-        is_cut = isinstance(step, Aligned) and self.instruction_k < step.block == 16
-        return replace(arithmetic, step=replace(step, block=self.instruction_k)) if is_cut else arithmetic
+        if isinstance(step, Aligned) and self.instruction_k < step.block == 16:
+            return replace(arithmetic, step=replace(step, block=self.instruction_k))
+        return arithmetic
 
 
 def card_for(preset: str | Preset) -> Card:

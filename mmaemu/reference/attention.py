@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import product
 from math import gcd
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,7 +79,7 @@ class Rows:
 
     def _part(self, part: int) -> tuple[Floats, Floats]:
         """Its result, and the logarithm by which that is weighed against other parts."""
-        plan, softmax, factor = self.plan, self.plan.walk.softmax, np.float32(self.plan.factor)
+        plan, softmax, factor = self.plan, self.plan.walk.softmax, np.array(self.plan.factor, np.float32)
         shrink, sums, chain = (np.zeros((*self.q.shape[:2], n), np.float32) for n in (1, LANES, plan.sizes.value_dim))
         top, earlier = shrink - np.inf, chain
         for step, keys in enumerate(plan.tiles(part, plan.visited(self.first_query))):
@@ -88,16 +87,16 @@ class Rows:
                 earlier = evaluate(softmax.joined, earlier, shrink, chain)
             scores = self._scores(keys, factor)
             old_top, top = top, np.maximum(top, scores.max(axis=-1, keepdims=True))
-            shrink = evaluate(softmax.shrink, old_top, top, factor, np.bool_(step < plan.walk.guarded))
+            shrink = evaluate(softmax.shrink, old_top, top, factor, np.array(step < plan.walk.guarded))
             weights = evaluate(softmax.weight, scores, top, factor)
             sums = self._added(sums, shrink, weights)
             start = None if softmax.restarts else evaluate(softmax.shrunk, chain, shrink)
             chain = self._product(self.narrowed(weights), self._tile_of(self.v, keys), start)
         total = sums[..., :1] if softmax.summing == "warps" else self._across_lanes(sums)
         result = evaluate(softmax.result, earlier, shrink, chain, evaluate(softmax.reciprocal, total))
-        return result, evaluate(part_logarithm, top, total, np.float32(plan.scale))
+        return result, evaluate(part_logarithm, top, total, np.array(plan.scale, np.float32))
 
-    def _scores(self, keys: range, factor: Any) -> Floats:
+    def _scores(self, keys: range, factor: Floats) -> Floats:
         plan, bias = self.plan, np.zeros((), np.float32)
         if self.mask is not None:
             codes = self.mask[..., keys.start : keys.stop]

@@ -16,10 +16,10 @@ from mmaemu.ops.attention import execute
 from mmaemu.plans.attention import UNLIMITED, AttentionOperands
 
 _NAMES = {
-    int(SDPBackend.FLASH_ATTENTION): "flash",
-    int(SDPBackend.EFFICIENT_ATTENTION): "efficient",
-    int(SDPBackend.MATH): "math",
-    int(SDPBackend.CUDNN_ATTENTION): "cudnn",
+    SDPBackend.FLASH_ATTENTION.value: "flash",
+    SDPBackend.EFFICIENT_ATTENTION.value: "efficient",
+    SDPBackend.MATH.value: "math",
+    SDPBackend.CUDNN_ATTENTION.value: "cudnn",
 }
 _FIRST_ORDER = ["flash", "efficient", "math", "cudnn"]
 _HOPPERS_ORDER = ["cudnn", "flash", "efficient", "math"]  # torch switches to it at its first call on such a card
@@ -102,7 +102,7 @@ def _require_fused(operands: AttentionOperands[Tensor], enable_gqa: bool) -> Non
 
 def _allowed(preset: str | Preset, mask: Tensor | None) -> tuple[str, ...]:
     """The kernels that torch would try before its unfused fallback, in order."""
-    settings = torch.backends.cuda
+    settings: Any = torch.backends.cuda
     is_strict = (
         torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
     )
@@ -113,7 +113,7 @@ def _allowed(preset: str | Preset, mask: Tensor | None) -> tuple[str, ...]:
         "math": settings.math_sdp_enabled(),
     }
     order = [_NAMES[number] for number in torch._C._get_sdp_priority_order() if number in _NAMES]
-    if order == _FIRST_ORDER or (order == _HOPPERS_ORDER and torch.cuda.is_initialized()):
+    if order == _FIRST_ORDER or (order == _HOPPERS_ORDER and torch.cuda.is_initialized()):  # type: ignore[no-untyped-call]
         order = _HOPPERS_ORDER if "cudnn" in card_for(preset).recipes else _FIRST_ORDER
     names = [name for name in order if enabled[name]]
     return tuple(names[: names.index("math")] if "math" in names else names)

@@ -12,7 +12,7 @@ from mmaemu.arithmetic.softmax import Softmax
 from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.cpu.advance import write_advance
 from mmaemu.cpu.attention import softmax as rows
-from mmaemu.cpu.attention.walk import CODE_SIZE, Area, Kernels, Scratch, Settings, Strides, write_walk
+from mmaemu.cpu.attention.walk import ARRAYS, CODE_SIZE, Area, Kernels, Scratch, Settings, Strides, write_walk
 from mmaemu.cpu.backend import geometries_of, trusted_spec
 from mmaemu.cpu.jit.compiler import kernel
 from mmaemu.cpu.jit.control import mode
@@ -47,14 +47,21 @@ def _tasks(plan: AttentionPlan, geometries: tuple[Geometry | None, ...], most_th
     threads = max(min(most_threads, isqrt(work // WORK_PER_THREAD)), 1)
     heads, queries, tasks = _task_shape(plan, threads)
     scratch, scratch_size = _scratch(plan, spec, heads * queries)
-    scale, factor, excluded = np.array([plan.scale, plan.factor, walk.excluded], np.float32).view(np.uint32).tolist()
-    q, k, v, mask, out = map(_strides, geometries)
+    floats = np.array([plan.scale, plan.factor, walk.excluded], np.float32)
     settings = Settings[Any](
-        *(sizes.kv_heads, sizes.group, sizes.queries, sizes.keys, sizes.dim, sizes.value_dim),
-        *(plan.diagonal, plan.parts, walk.tile, walk.stretch, walk.reach, walk.backward, walk.share, walk.guarded),
-        *(plan.arithmetic.step.block, scale, factor, excluded, heads, queries),
-        *(mode(spec.target, toward_zero=not spec.step_for_step), _zeros(max(sizes.value_dim, walk.tile))),
-        *(q, k, v, mask, out, kernels, scratch),
+        **{name: getattr(sizes, name) for name in ("kv_heads", "group", "queries", "keys", "dim", "value_dim")},
+        **{name: getattr(walk, name) for name in ("tile", "stretch", "reach", "backward", "share", "guarded")},
+        **dict(zip(ARRAYS, map(_strides, geometries), strict=True)),
+        **dict(zip(("scale", "factor", "excluded"), floats.view(np.uint32).tolist(), strict=True)),
+        diagonal=plan.diagonal,
+        parts=plan.parts,
+        block=plan.arithmetic.step.block,
+        task_heads=heads,
+        task_queries=queries,
+        advance_mode=mode(spec.target, toward_zero=not spec.step_for_step),
+        zeros=_zeros(max(sizes.value_dim, walk.tile)),
+        kernels=kernels,
+        scratch=scratch,
     )
     return TaskSet(kernel(write_walk, spec.target), Table([settings]), tasks, threads, scratch_size, work)
 
@@ -118,7 +125,7 @@ def _scratch(plan: AttentionPlan, spec: KernelSpec, task_rows: int) -> tuple[Scr
     return scratch, end
 
 
-def _strides(geometry: Geometry | None) -> Strides[int]:
+def _strides(geometry: Geometry | None) -> Any:
     shape, strides = geometry[:2] if geometry else ((), ())
     own = [stride * (length > 1) for length, stride in zip(shape, strides, strict=True)]
     return Strides(*[0] * (4 - len(own)), *own)

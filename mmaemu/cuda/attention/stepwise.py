@@ -40,7 +40,8 @@ def stepwise_program(
     tile, chain = plan.walk.tile, (chain_bytes(plan), FP32.size)
     scratch = {"products": (tile * FP32.size, FP32.size), "weights": (tile * CODE_SIZE, CODE_SIZE)}
     pieces, size = cut(plan, layouts, scratch | {"states": (STATE_BYTES, 0), "chains": chain, "starts": chain})
-    steps, launches = _Steps(plan, aligned, backend, gpu, size), []
+    steps = _Steps(plan, aligned, backend, gpu, size)
+    launches: list[Launch] = []
     for piece in pieces:
         for band in _bands(piece):
             launches += steps.through(piece, band)
