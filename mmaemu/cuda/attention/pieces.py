@@ -7,7 +7,8 @@ from math import prod
 
 from mmaemu.arithmetic.formats import FP32
 from mmaemu.arithmetic.order import ceil_div
-from mmaemu.cuda.kernels.attention import STATE_BYTES, finish_kernel, walk_fields
+from mmaemu.arithmetic.softmax import MOST_PARTS
+from mmaemu.cuda.kernels.attention import PART_BYTES, STATE_BYTES, finish_kernel, walk_fields
 from mmaemu.cuda.launch import THREADS, Launch
 from mmaemu.cuda.modules import Gpu
 from mmaemu.cuda.views import RESULT, SCRATCH, Layout, View, row_major
@@ -58,7 +59,7 @@ class Piece:
             gpu,
             ceil_div(prod(extent) * 32, THREADS),
             THREADS,
-            0,
+            THREADS // 32 * MOST_PARTS * PART_BYTES,
             walk=walk_fields(self.plan, self.seen),
             extent=extent,
             combiners=self.plan.walk.combiners,

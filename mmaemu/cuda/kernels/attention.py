@@ -15,6 +15,7 @@ from mmaemu.cuda.views import EXTENT, STRIDED
 from mmaemu.plans.attention import AttentionPlan, MaskKind
 
 STATE_BYTES = 64  # a Row of softmax.cuh for each lane
+PART_BYTES = 12  # a Part of attention_finish.cu
 NATIVE_ROWS = 64
 
 _WALK = Struct(
@@ -102,6 +103,7 @@ def _operation(
         "FastMath": softmax.fast_math,
         "Restarts": softmax.restarts,
         "SumsByWarps": softmax.summing == "warps",
+        "PartBytes": PART_BYTES,
         "MostParts": MOST_PARTS,
         "Native": native is not None,
     }

@@ -6,11 +6,11 @@ OPERATION_KERNEL(attention_finish, FinishArguments) {
   struct Part {
     float shrink, reciprocal, weight;  // the weight is first a logarithm
   };
-  __shared__ Part parts_of_warps[kBlockThreads / 32][kMostParts];
+  static_assert(sizeof(Part) == kPartBytes, "attention.py must reserve the room");
   const Element<0, 32> element(arguments.extent);
   if (!element.exists) return;
   const KeyWalk& walk = arguments.walk;
-  Part* const parts = parts_of_warps[threadIdx.x / 32];
+  Part* const parts = (Part*)shared_memory() + threadIdx.x / 32 * kMostParts;
   // A part that the row never visits would get weight zero.
   const int lane = threadIdx.x % 32, count = (visited(walk, element.along[4]) - 1) / walk.share + 1;
 
