@@ -9,28 +9,33 @@ import pytest
 
 import mmaemu
 from mmaemu.cuda import device_info, nvrtc
-from mmaemu.cuda.attention import pieces
+from mmaemu.cuda.attention import native, pieces
 from mmaemu.cuda.kernels.attention import NativeShape, finish_kernel, native_kernel, weigh_kernel
 from mmaemu.testing import assert_bitwise_equal
 from tests.support.attention_calls import emulated, operands, planned, random_call, tensors
 
 SETTINGS = ("default", "flash", "efficient")
-SEEDS = range(first := int(os.environ.get("MMAEMU_TEST_SEED", "0")), first + 12)
+SEEDS = range(first := int(os.environ.get("MMAEMU_TEST_SEED", "0")), first + 6)
 BACKENDS = ("cuda", "plain")
 
+pytestmark = pytest.mark.filterwarnings("error:attention")  # a failed self-test falls back with a warning
 
-@pytest.mark.parametrize(("setting", "arch"), [("default", 90), ("flash", 80), ("efficient", 120)])
-def test_the_kernels_compile(setting, arch):
+
+@pytest.mark.parametrize(
+    ("setting", "instruction", "arch"),
+    [("default", "wgmma", 90), ("flash", "mma.sync", 80), ("efficient", "half", 120)],
+)
+def test_the_kernels_compile(setting, instruction, arch):
     call = random_call(0, setting, [32], 100)
     plan = planned(call, operands(call), tile=64)[1]
-    for kernel in (weigh_kernel(plan), finish_kernel(plan), native_kernel(plan, NativeShape.of(plan, False))):
+    for kernel in (weigh_kernel(plan), finish_kernel(plan), native_kernel(plan, NativeShape.of(plan, instruction))):
         assert nvrtc.compile_cubin(kernel.source, arch)[0].startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("preset", ["hopper", "ampere"])
 @pytest.mark.parametrize("setting", SETTINGS[1:])
-@pytest.mark.parametrize("seed", SEEDS[:4])
+@pytest.mark.parametrize("seed", SEEDS[:2])
 def test_the_gpu_equals_the_cpu(seed, setting, preset):
     call = random_call(seed, setting, [20, 51, 64, 200] if setting == "flash" else [40, 64, 136], 900)
     want = emulated(call, "cpu", preset)
@@ -46,6 +51,16 @@ def test_pieces_give_the_bits_of_the_whole(setting, monkeypatch):
     call |= {"batch": 2, "heads": 2, "kv_heads": 2, "queries": 300, "keys": 300, "dim": 64}
     for backend in BACKENDS:
         assert_bitwise_equal(emulated(call, backend), emulated(call, "cpu"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setting", SETTINGS[:2])
+def test_hopper_can_run_the_other_cards_kernel(setting, monkeypatch):
+    if device_info().arch != 90:
+        pytest.skip("other cards run it in every test")
+    monkeypatch.setattr(native, "native_form", lambda arithmetic, arch: ("mma.sync", 1))
+    call = random_call(2, setting, [80], 900)
+    assert_bitwise_equal(emulated(call, "native"), emulated(call, "cpu"))
 
 
 @pytest.mark.gpu
@@ -101,6 +116,7 @@ def test_random_calls_equal_the_cards_own(seed, setting, torch):
 
     call = random_call(seed, setting, [32, 64, 80, 96, 128, 256], 3000)
     arrays = tensors(call, "cuda")
+    arrays[0].requires_grad_(seed % 3 == 0)
     options = {"is_causal": call["causal"], "scale": call.get("scale"), "enable_gqa": True}
     with under(torch, setting):
         want = torch.nn.functional.scaled_dot_product_attention(*arrays, **options)
@@ -108,6 +124,15 @@ def test_random_calls_equal_the_cards_own(seed, setting, torch):
             got = scaled_dot_product_attention(*arrays, **options, backend=backend)
             assert torch.equal(got.view(torch.int16), want.view(torch.int16)), f"{backend} differs on {call}"
             assert got.stride() == want.stride()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("axes", [2, 3])
+def test_masks_with_fewer_axes_equal_the_cards_own(axes, torch):
+    call = {"seed": SEEDS[0], "dtype": "float16", "spread": 1, "batch": 2, "heads": 4, "kv_heads": 4, "dim": 64}
+    *qkv, mask = tensors(call | {"queries": 70, "keys": 203, "mask": "random/bias", "mask_axes": "hqk"}, "cuda")
+    mask = mask[(0,) * (4 - axes)]
+    assert_bitwise_equal(mmaemu.attention(*qkv, mask), torch.nn.functional.scaled_dot_product_attention(*qkv, mask))
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Attention in one kernel, where the device's own mma.sync is the preset's instruction."""
+"""Attention in one kernel, where the device's own instruction is the preset's."""
 
 from collections.abc import Sequence
 from math import prod
@@ -23,7 +23,7 @@ def native_shape(plan: AttentionPlan, device: DeviceInfo) -> NativeShape | None:
     form = device.arch >= 80 and native_form(plan.arithmetic, device.arch)
     if not form or plan.sizes.value_dim > MOST_DIM:
         return None
-    shape = NativeShape.of(plan, halves_instruction=form[1] == 2)
+    shape = NativeShape.of(plan, "half" if form[1] == 2 else form[0])
     return shape if shape.shared_bytes <= device.shared_memory else None
 
 

@@ -17,7 +17,7 @@ from mmaemu.plans.matmul import Shape
 
 MOST_SCRATCH = 128 << 20
 MOST_ROWS = 1 << 24  # so that kernels can count a warp for each in 32 bits
-FEWEST_QUERIES = 16  # a warp's rows must visit the same keys
+FEWEST_QUERIES = 64  # the rows of one instruction must visit the same keys
 CODE_SIZE = 2
 
 MEMBER, KV_HEAD, PART, HEAD, TOKEN, COLUMN = range(6)  # the axes of every View here

@@ -1,22 +1,25 @@
 """The records of attention's three kernels, and the constants and formulas that each is compiled with."""
 
-from functools import cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, Literal, NamedTuple
 
 from mmaemu.arithmetic import softmax as parts
 from mmaemu.arithmetic.expressions import BOOL, F32
-from mmaemu.arithmetic.formats import Format
+from mmaemu.arithmetic.formats import FP16, FP32, Format
 from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arithmetic.softmax import MOST_PARTS, Softmax
 from mmaemu.cuda.expressions import device_function
+from mmaemu.cuda.instructions import wgmma_source
 from mmaemu.cuda.launch import Operation
+from mmaemu.cuda.source import Source, assemble
 from mmaemu.cuda.structs import FLOAT, FORMAT, I64, INT, PerCall, Struct
 from mmaemu.cuda.views import EXTENT, STRIDED
 from mmaemu.plans.attention import AttentionPlan, MaskKind
 
 STATE_BYTES = 64  # a Row of softmax.cuh for each lane
 PART_BYTES = 12  # a Part of attention_finish.cu
-NATIVE_ROWS = 64
+NATIVE_ROWS = 128
 
 _WALK = Struct(
     "KeyWalk",
@@ -55,16 +58,27 @@ class NativeShape(NamedTuple):
     dim: int
     value_dim: int
     tile: int
-    halves_instruction: bool
+    instruction: Literal["wgmma", "mma.sync", "half"]  # the last is mma.sync on 8 values of K
 
     @classmethod
-    def of(cls, plan: AttentionPlan, halves_instruction: bool) -> "NativeShape":
+    def of(cls, plan: AttentionPlan, instruction: Any) -> "NativeShape":
         dim, value_dim = (ceil_div(width, 32) * 32 for width in (plan.sizes.dim, plan.sizes.value_dim))
-        return cls(dim, value_dim, plan.walk.tile, halves_instruction)
+        return cls(dim, value_dim, plan.walk.tile, instruction)
 
     @property
     def shared_bytes(self) -> int:
-        return 2 * ((NATIVE_ROWS + self.tile) * (self.dim + 8) + self.tile * (self.value_dim + 8))
+        return 2 * ((NATIVE_ROWS + self.tile) * self.dim + self.tile * self.value_dim)
+
+
+@dataclass(frozen=True)
+class _NativeOperation(Operation):
+    instructions: str = ""
+    exact_arch: bool = False
+
+    @cached_property
+    def source(self) -> Source:
+        generated = {"generated/config.h": self.config, "generated/instructions.h": self.instructions}
+        return assemble(self.name, self.arguments.headers() | generated, self.exact_arch)
 
 
 def weigh_kernel(plan: AttentionPlan) -> Operation:
@@ -109,11 +123,28 @@ def _operation(
     }
     if native:
         numbers |= {"Rows": NATIVE_ROWS, "Dim": native.dim, "ValueDim": native.value_dim}
-        numbers |= {"HalvesInstruction": native.halves_instruction, "SharedBytes": native.shared_bytes}
+        numbers |= {"Wgmma": native.instruction == "wgmma", "HalvesInstruction": native.instruction == "half"}
+        numbers |= {"SharedBytes": native.shared_bytes}
     constants = "".join(f"constexpr int k{key} = {int(number)};\n" for key, number in numbers.items())
-    return Operation(
-        name, arguments, f"constexpr Format kFormat = {FORMAT.literal(fmt)};\n{constants}{_formulas(softmax)}"
-    )
+    config = f"constexpr Format kFormat = {FORMAT.literal(fmt)};\n{constants}{_formulas(softmax)}"
+    if native is None:
+        return Operation(name, arguments, config)
+    instructions = wgmma_source("add_scores", (fmt, fmt, FP32), tile) + _add_outputs(fmt, native.value_dim)
+    return _NativeOperation(name, arguments, config, instructions=instructions, exact_arch=bool(numbers["Wgmma"]))
+
+
+def _add_outputs(fmt: Format, columns: int) -> str:
+    """wgmma with a in registers, and b stored with K across its lines."""
+    words, type_ = columns // 2, "f16" if fmt is FP16 else "bf16"
+    d, a = (", ".join(f"%{word}" for word in span) for span in (range(words), range(words, words + 4)))
+    sums = ", ".join(f'"+f"(d[{word}])' for word in range(words))
+    return f"""
+INLINE void add_outputs(float* d, uint4 a, u64 b) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{type_}.{type_} "
+               "{{{d}}}, {{{a}}}, %{words + 4}, 1, 1, 1, 1;"
+               : {sums} : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+}}
+"""
 
 
 @cache

@@ -31,7 +31,8 @@ OPERATION_KERNEL(attention_finish, FinishArguments) {
     for (int half = arguments.combiners / 2; half; half /= 2) sum = __fadd_rn(sum, __shfl_xor_sync(~0u, sum, half));
     const float whole = formula::whole_logarithm(sum, top);
     __syncwarp();
-    for (int part = lane; part < count; part += 32) parts[part].weight = formula::part_weight(parts[part].weight, whole);
+    for (int part = lane; part < count; part += 32)
+      parts[part].weight = formula::part_weight(parts[part].weight, whole);
     __syncwarp();
   }
 
@@ -41,7 +42,8 @@ OPERATION_KERNEL(attention_finish, FinishArguments) {
     float out = 0;
     for (int part = 0; part < count; ++part) {
       const i64 at = (i64)part * arguments.rows_a_part * arguments.pitch + column;
-      const float y = formula::result(kRestarts ? earlier[at] : 0, parts[part].shrink, chains[at], parts[part].reciprocal);
+      const float y =
+          formula::result(kRestarts ? earlier[at] : 0, parts[part].shrink, chains[at], parts[part].reciprocal);
       out = is_split ? __fmaf_rn(parts[part].weight, y, out) : y;
     }
     ((u16*)element.in(arguments.out))[column] = narrowed(out, 0);

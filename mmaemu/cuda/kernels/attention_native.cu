@@ -1,34 +1,61 @@
-// `native`: both products on the device's own mma.sync, with scores and outputs in registers. A thread block takes one
-// part of the keys for some rows that share k and v, and a warp 16 of those rows. Rows run through a group's heads first.
+// `native`: both products on the device's own instruction, with scores and outputs in registers. A thread block takes
+// one part of the keys for some rows that share k and v, and each warp 16 of those. Rows go through a group's heads
+// first.
 #include "async.cuh"
 #include "generated/NativeArguments.h"
 #include "softmax.cuh"
+#include "warpgroup.cuh"
 
-constexpr int kThreads = 2 * kRows;
+constexpr int kThreads = 2 * kRows, kRowsTogether = kWgmma ? 64 : 16;
+static_assert(!(kWgmma && kRestarts), "kernels whose chains restart use the half instruction");
 
-// Lines of codes. One chunk of padding keeps ldmatrix clear of bank conflicts.
+// Lines of codes, as matrices of 8 lines x 1 chunk, which is how both ldmatrix and wgmma read them.
 template <int kLines, int kWidth> struct Staged {
   static constexpr int kChunks = kWidth / 8;
-  uint4 chunks[kLines][kChunks + 1];
+  uint4 chunks[kLines * kChunks];
+
+  INLINE const uint4* at(u32 line, u32 chunk) const { return &chunks[(line / 8 * kChunks + chunk) * 8 + line % 8]; }
+
+  // For wgmma, with K running along the lines or else across them.
+  INLINE u64 operand(u32 line, u32 chunk, bool along) const {
+    return descriptor(units_of(at(line, chunk)), along ? 8 : 8 * kChunks, along ? 8 * kChunks : 8, kNoSwizzle);
+  }
 
   // All but the first `width` codes of the first `lines` lines are zeros.
   template <class Start> INLINE void fetch(Start start_of, i64 stride, int lines, int width, bool in_chunks) {
     static_assert(kLines * kChunks % kThreads == 0, "threads take equal shares");
+    const auto each_chunk = [&](u32 turn, auto visit) {
+      const u32 matrix = turn * (kThreads / 8) + threadIdx.x / 8;
+      visit(chunks[turn * kThreads + threadIdx.x], int(matrix / kChunks * 8 + threadIdx.x % 8),
+            int(matrix % kChunks * 8));
+    };
     if (in_chunks) {
-      EACH(turn, kLines * kChunks / kThreads) {
-        const u32 at = turn * kThreads + threadIdx.x, line = at / kChunks, chunk = at % kChunks;
-        const bool exists = line < lines && 8 * chunk < width;
-        copy_part_of_chunk(&chunks[line][chunk], exists ? start_of(line) + 16 * chunk : start_of(0), exists ? 16 : 0);
-      }
+      EACH(turn, kLines * kChunks / kThreads)
+        each_chunk(turn, [&](uint4& chunk, int line, int first) {
+          const bool exists = line < lines && first < width;
+          copy_part_of_chunk(&chunk, start_of(exists ? line : 0) + (first < width ? 2 * first : 0), exists ? 16 : 0);
+        });
       return;
     }
 #pragma unroll 1
-    for (int at = threadIdx.x; at < kLines * kChunks; at += kThreads) {
-      const int line = at / kChunks, first = at % kChunks * 8;
-      chunks[line][first / 8] = gather_chunk<2>(start_of(line) + first * stride, stride, line < lines ? width - first : 0);
-    }
+    for (int turn = 0; turn < kLines * kChunks / kThreads; ++turn)
+      each_chunk(turn, [&](uint4& chunk, int line, int first) {
+        chunk = gather_chunk<2>(start_of(line) + first * stride, stride, line < lines ? width - first : 0);
+      });
   }
 };
+
+INLINE void wait_until_staged() {
+  wait_for_copies();
+  if constexpr (kWgmma) publish_to_wgmma();
+  __syncthreads();
+}
+
+template <int kCount, class Issue> INLINE void with_wgmma(float (&sums)[kCount][4], Issue issue) {
+  pin_all(sums[0], 4 * kCount);
+  wgmma_begin(), issue(), wgmma_commit(), wgmma_wait();
+  pin_all(sums[0], 4 * kCount);
+}
 
 struct Shared {
   Staged<kRows, kDim> q;
@@ -46,9 +73,9 @@ INLINE uint4 load_transposed_matrices(const uint4* row) {
   return words;
 }
 
-#define HALF_MMA(type)                                                                                           \
+#define HALF_MMA(type)                                                                                          \
   asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                           \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                          \
       : "r"(half ? a.z : a.x), "r"(half ? a.w : a.y), "r"(half ? b1 : b0))
 
 INLINE void multiply(float* d, uint4 a, u32 b0, u32 b1) {
@@ -64,7 +91,7 @@ struct Attention {
   const NativeArguments& given;
   const KeyWalk& walk = given.walk;
   Shared& shared = *(Shared*)shared_memory();
-  const int lane = threadIdx.x % 32, warp_row = warp_index() * 16;
+  const int lane = threadIdx.x % 32, warp_row = warp_index() * 16, team_row = warp_row & -kRowsTogether;
   const int rows = given.queries * given.group, down = ceil_div(rows, kRows);
   const int first_row = (down - 1 - blockIdx.x % down) * kRows;  // under a causal mask, the longest first
   const int part = blockIdx.x / down % given.parts, shared_head = blockIdx.x / down / given.parts;
@@ -91,18 +118,17 @@ struct Attention {
     const int first = part * walk.share, stop = min(first + walk.share, visited(walk, query_of(first_row + kRows - 1)));
     if (stop <= first) return;
     const int tiles = ceil_div(stop - first, kTile), move = walk.backward ? -kTile : kTile;
-    const int query = query_of(first_row + warp_row);
-    const int own_stop = first_row + warp_row < rows ? min(stop, visited(walk, query)) : 0;
+    const int own_stop = first_row + team_row < rows ? min(stop, visited(walk, query_of(first_row + team_row))) : 0;
     int key = walk.backward ? first + (tiles - 1) * kTile : first, step = 0;
     const auto start_of_q = [&](int line) { return row_in(given.q, first_row + line); };
     shared.q.fetch(start_of_q, given.q.strides[4], rows - first_row, given.dim, given.in_chunks);
     fetch(shared.k, given.k, key, given.dim);
     for (int left = tiles; left; --left, key += move) {
       uint4 weights[kTile / 16];
-      wait_for_copies(), __syncthreads();
+      wait_until_staged();
       fetch(shared.v, given.v, key, walk.value_dim);
       if (key < own_stop) weigh(weights, key, step++);
-      wait_for_copies(), __syncthreads();
+      wait_until_staged();
       if (left > 1) fetch(shared.k, given.k, key + move, given.dim);
       if (key < own_stop) add_values(weights, own_stop - key);
     }
@@ -111,11 +137,18 @@ struct Attention {
 
   INLINE void weigh(uint4 (&weights)[kTile / 16], int key, int step) {
     float x[kTile / 8][4] = {};
-    EACH(k, kDim / 16) {
-      const uint4 a = load_matrices(&shared.q.chunks[warp_row + lane % 16][2 * k + lane / 16]);
-      EACH(n, kTile / 16) {
-        const uint4 b = load_matrices(&shared.k.chunks[16 * n + lane / 16 * 8 + lane % 8][2 * k + lane / 8 % 2]);
-        multiply(x[2 * n], a, b.x, b.y), multiply(x[2 * n + 1], a, b.z, b.w);
+    if constexpr (kWgmma) {
+      with_wgmma(x, [&] {
+        EACH(k, kDim / 16)
+          add_scores(x[0], shared.q.operand(team_row, 2 * k, true), shared.k.operand(0, 2 * k, true), k);
+      });
+    } else {
+      EACH(k, kDim / 16) {
+        const uint4 a = load_matrices(shared.q.at(warp_row + lane % 16, 2 * k + lane / 16));
+        EACH(n, kTile / 16) {
+          const uint4 b = load_matrices(shared.k.at(16 * n + lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
+          multiply(x[2 * n], a, b.x, b.y), multiply(x[2 * n + 1], a, b.z, b.w);
+        }
       }
     }
     EACH(half, 2) {
@@ -133,15 +166,21 @@ struct Attention {
   // The warp visits `keys` more keys, this tile's included.
   INLINE void add_values(const uint4 (&weights)[kTile / 16], int keys) {
     const auto chain = [&](float* low, float* high, int n, int k) {
-      const uint4 b = load_transposed_matrices(&shared.v.chunks[16 * k + lane % 16][2 * n + lane / 16]);
+      const uint4 b = load_transposed_matrices(shared.v.at(16 * k + lane % 16, 2 * n + lane / 16));
       multiply(low, weights[k], b.x, b.y), multiply(high, weights[k], b.z, b.w);
     };
     if (!kRestarts) {
       EACH(n, kValueDim / 8)
         EACH(at, 4) out[n][at] = shrunk(out[n][at], states[at / 2].shrink);
-      EACH(k, kTile / 16)
-        if (16 * k < keys)
-          EACH(n, kValueDim / 16) chain(out[2 * n], out[2 * n + 1], n, k);
+      if constexpr (kWgmma) {  // its rows stop only at a tile's end or the last key
+        with_wgmma(out, [&] {
+          EACH(k, kTile / 16) add_outputs(out[0], weights[k], shared.v.operand(16 * k, 0, false));
+        });
+      } else {
+        EACH(k, kTile / 16)
+          if (16 * k < keys)
+            EACH(n, kValueDim / 16) chain(out[2 * n], out[2 * n + 1], n, k);
+      }
       return;
     }
     const float reciprocals[2] = {formula::reciprocal(states[0].total()), formula::reciprocal(states[1].total())};

@@ -31,6 +31,7 @@ OPERATION_KERNEL(attention_weigh, WeighArguments) {
 #pragma unroll 4
   for (int at = lane_in_row(); at * 4 < walk.value_dim; at += kLanes) {
     const float4 chain = step ? chains[at] : float4{}, earlier = kRestarts && step ? starts[at] : float4{};
-    starts[at] = {next(earlier.x, chain.x), next(earlier.y, chain.y), next(earlier.z, chain.z), next(earlier.w, chain.w)};
+    starts[at] = {next(earlier.x, chain.x), next(earlier.y, chain.y), next(earlier.z, chain.z),
+                  next(earlier.w, chain.w)};
   }
 }
