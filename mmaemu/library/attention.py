@@ -21,6 +21,7 @@ from mmaemu.runtime.floatmode import ieee_defaults
 
 MAX_TOKENS = 1 << 24
 MAX_DIM = 4096
+MAX_HEADS = 65535  # and members of the batch: torch's kernels give each an axis of their grid
 SCALE_RANGE = 2.0**-40, 2.0**40
 
 
@@ -110,10 +111,15 @@ def _sizes(q: Shape, k: Shape, v: Shape) -> Sizes:
     if 0 in (*k[1:], v[3]) or q[1] % k[1]:
         raise ValueError(f"k and v need keys and dims, and a number of heads that divides that of q; {shapes}")
     sizes = Sizes(q[0], q[1], k[1], q[2], k[2], q[3], v[3])
-    if max(q[2], k[2]) > MAX_TOKENS or max(q[3], v[3]) > MAX_DIM or prod(q[:3]) * v[3] > arguments.MAX_OUTPUTS:
-        raise ValueError(
-            f"the limits are {MAX_TOKENS} tokens, a dim of {MAX_DIM} and {arguments.MAX_OUTPUTS} outputs; {shapes}"
-        )
+    limits = {
+        "tokens": (max(q[2], k[2]), MAX_TOKENS),
+        "heads or members of the batch": (max(q[:2]), MAX_HEADS),
+        "values in a head": (max(q[3], v[3]), MAX_DIM),
+        "outputs": (prod(q[:3]) * v[3], arguments.MAX_OUTPUTS),
+    }
+    for what, (count, limit) in limits.items():
+        if count > limit:
+            raise ValueError(f"attention takes at most {limit} {what}; {shapes}")
     return sizes
 
 

@@ -110,7 +110,7 @@ def test_the_scores_are_never_all_held(recipe):
         ((Q, K, V[:, :, 1:]), {}, ValueError, "tokens of v"),
         ((Q[:, :3], K, V), {}, ValueError, "divides"),
         ((Q, K[:, :, :0], V[:, :, :0]), {}, ValueError, "need keys"),
-        ((np.broadcast_to(Q[:, :, :1], (2, 4, 1 << 25, 64)), K, V), {}, ValueError, "limits"),
+        ((np.broadcast_to(Q[:, :, :1], (2, 4, 1 << 25, 64)), K, V), {}, ValueError, "at most 16777216 tokens"),
         ((Q, K, V, MASK.astype(int)), {}, TypeError, "cast it to bool"),
         ((Q, K, V, MASK[..., 1:]), {}, ValueError, "does not broadcast"),
         ((Q, K, V, MASK[..., :1]), {}, ValueError, "all 150 keys"),

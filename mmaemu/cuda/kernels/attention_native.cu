@@ -1,6 +1,6 @@
 // `native`: both products on the device's own instruction, with scores and outputs in registers. A thread block takes
-// one part of the keys for some rows that share k and v, and each warp 16 of those. Rows go through a group's heads
-// first.
+// one part of the keys for some rows that share k and v, and each warp 16 of those.
+// A query's rows, one for each head of the group, are neighbours.
 #include "async.cuh"
 #include "generated/NativeArguments.h"
 #include "softmax.cuh"
