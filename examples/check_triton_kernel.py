@@ -1,5 +1,10 @@
-"""Check a Triton FP8 kernel on a Hopper GPU with no tolerance: python examples/check_triton_kernel.py"""
+"""Check a Triton FP8 kernel against an H100's bits, with no tolerance.
 
+With no GPU:       TRITON_INTERPRET=1 python examples/check_triton_kernel.py
+On a Hopper GPU:   python examples/check_triton_kernel.py
+"""
+
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -9,6 +14,7 @@ import triton.language as tl
 import mmaemu
 
 TILE = 64
+INTERPRETED = triton.knobs.runtime.interpret
 
 
 @triton.jit
@@ -33,8 +39,9 @@ def fp8_matmul(a, b, promote_every=None):
 
 
 def main():
+    where = {"max_shape": (80, 512, 80)} if INTERPRETED else {"device": "cuda"}
     # Triton compiles a kernel for each kind of size; multiples of 16 are all of one kind.
-    conform = partial(mmaemu.testing.conform, preset="hopper", kind="torch", device="cuda", multiple_of=16)
+    conform = partial(mmaemu.testing.conform, preset="hopper", kind="torch", multiple_of=16, **where)
     promoting = partial(fp8_matmul, promote_every=128)
     print("one chain:", conform(fp8_matmul))
     print("promoted every 128:", conform(promoting, promote_every=128))
@@ -47,4 +54,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with mmaemu.emulate("H100") if INTERPRETED else nullcontext():
+        main()

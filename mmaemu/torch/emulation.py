@@ -1,6 +1,7 @@
 """`mmaemu.emulate`: the block, and the decorator."""
 
 import inspect
+import os
 import sys
 import threading
 import warnings
@@ -14,7 +15,7 @@ import torch
 
 from mmaemu.hardware.preset import Preset
 from mmaemu.torch import compiling, rerouting
-from mmaemu.torch.blocks import Entry, Run, host_of
+from mmaemu.torch.blocks import Entry, Run, active_run, host_of
 from mmaemu.torch.operators import never_compiled
 from mmaemu.torch.options import encode_options
 
@@ -133,6 +134,13 @@ class _Shared(threading.local):
             self.held.close()
 
 
+def _reroute_triton() -> None:
+    if find_spec("triton"):
+        from mmaemu import triton
+
+        triton.install(active_run)
+
+
 def _exact_mode() -> AbstractContextManager[Any]:
     from mmaemu.torch import exact
 
@@ -158,6 +166,8 @@ class _Stay(Entry):
     @never_compiled
     def __enter__(self) -> None:
         rerouting.install(self.run.ops)
+        if "TRITON_INTERPRET" in os.environ or "triton.runtime.interpreter" in sys.modules:
+            _reroute_triton()
         if self.run.ops == "all":
             _every_operator.update(self)
         _one_thread.update(self)
