@@ -34,8 +34,8 @@ def staged(compute: Callable[..., Any], arrays: Sequence[Any], shape: Shape, out
             raise TypeError("under jax.jit, mmaemu runs on CPUs and NVIDIA GPUs; move the arrays to one of those")
 
     codes = [None if array is None else _codes(jnp.asarray(array), len(shape)) for array in arrays]
-    call = buffer_callback(callback, jax.ShapeDtypeStruct(shape, out.code_dtype), vmap_method=vmap_method)
-    result = call(*codes)
+    described = jax.ShapeDtypeStruct(shape, out.code_dtype)  # type: ignore[no-untyped-call]
+    result = buffer_callback(callback, described, vmap_method=vmap_method)(*codes)
     if out.bits == 6 or (out.bits == 4 and jax.default_backend() != "cpu"):  # as outside jit, these stay codes
         return result
     return jax.lax.bitcast_convert_type(result.astype(jnp.uint4) if out.bits == 4 else result, out.dtype)

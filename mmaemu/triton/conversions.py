@@ -29,7 +29,7 @@ def convert(x: Array, source: Format, wanted: Format, toward_zero: bool, preset:
             "convert before the kernel, or from a wider format to nearest on a card that has FP8"
         )
     if (source, wanted) == (BF16, FP32):  # a shift, which keeps the payload of a NaN
-        return codes_of(x).astype(np.uint32) << 16
+        return np.left_shift(codes_of(x), 16, dtype=np.uint32)
     with ieee_defaults(), np.errstate(all="ignore"):
         values = source.decode(codes_of(x))
         if (source, wanted) == (E5M2, BF16) and not np.isfinite(values).all():

@@ -101,9 +101,10 @@ def _dot(block: Block, own: Callable[..., Any], a: Any, b: Any, acc: Any, precis
     block.calls["tl.dot"] += 1
     imprecise = imprecise_by_default(_preset(block)) if imprecise == _UNSET else imprecise
     loaded_bits = min(side.attr.get("loaded_bits", _WIDEST) for side in (a, b))
-    operands = (side.data.view(format_of(side.dtype).dtype) for side in (a, b))
+    x, y = (side.data.view(format_of(side.dtype).dtype) for side in (a, b))
     dot = Dot(
-        *operands,
+        x,
+        y,
         precision.name.lower(),
         imprecise,
         loaded_bits,
