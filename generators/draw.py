@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mmaemu.arithmetic.formats import Codes, Format, Values
+from mmaemu.arithmetic.formats import FP64, Codes, Format, Values
 from mmaemu.arithmetic.rounding import saturate_to
 
 Shape = tuple[int, ...]
@@ -24,7 +24,9 @@ def lowest(fmt: Format) -> int:
 
 
 def as_codes(drawn: NDArray[Any], fmt: Format) -> Codes:
-    return drawn if drawn.dtype.kind == "u" else fmt.encode(saturate_to(drawn, fmt))
+    if drawn.dtype.kind == "u":
+        return drawn
+    return fmt.encode(np.clip(drawn, -fmt.largest, fmt.largest) if fmt == FP64 else saturate_to(drawn, fmt))
 
 
 @dataclass(frozen=True)

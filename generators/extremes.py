@@ -100,7 +100,7 @@ def any_byte(draw: Draw) -> Drawn:
 
 def _special_codes(draw: Draw, fmt: Format, shape: tuple[int, ...]) -> Codes:
     """Inf and NaN of either sign and any payload; the largest values in a format that has neither."""
-    sign = draw.chance(0.5, shape) * (1 << fmt.bits - 1)
+    sign = draw.chance(0.5, shape).astype(np.int64) << fmt.bits - 1
     magnitude = np.full(shape, fmt.nan_code or (1 << fmt.bits - 1) - 1)
     if fmt.specials == "ieee":
         payload_bits = fmt.fraction_bits + fmt.ignored_bits

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from mmaemu.arithmetic.formats import FP32, Codes, Format, Values
+from mmaemu.arithmetic.formats import FP16, Codes, Format, Values
 from mmaemu.generators.draw import Draw, Drawn, lowest
 
 
 def gauss40(draw: Draw) -> Drawn:
     """Gaussian times 40, like scaled activations; narrower where the format or the accumulator cannot hold that."""
-    widest = 40 if draw.acc == FP32 else 4
+    widest = 4 if draw.acc == FP16 else 40
     a_spread, b_spread = (min(widest, fmt.largest / 3) for fmt in (draw.a, draw.b))
     return (
         draw.gaussian(draw.a, a_spread, (draw.m, draw.k)),
@@ -24,7 +24,7 @@ def finite_codes(draw: Draw) -> Drawn:
         limit = min(fmt.largest, (2 - 2.0**-fmt.fraction_bits) * 2.0**top)
         magnitudes = draw.between(0, int(fmt.encode(np.array([limit]))[0]), shape)
         negative = draw.chance(0.5, shape) & ((magnitudes > 0) | (fmt.specials != "fnuz"))
-        return (magnitudes + negative * (1 << fmt.bits - 1)).astype(fmt.code_dtype)
+        return (magnitudes | negative.astype(np.int64) << fmt.bits - 1).astype(fmt.code_dtype)
 
     return (
         codes_below(draw.a, draw.top(draw.a), (draw.m, draw.k)),

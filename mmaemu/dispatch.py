@@ -1,6 +1,6 @@
 """Sending a planned call to one backend, and its result back to the caller's array kind."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from mmaemu.arrays.kind import DeviceKind, Kind
 from mmaemu.cpu import auto
 from mmaemu.hardware.chips import PRESETS
 from mmaemu.hardware.preset import Preset
+from mmaemu.plans import forms
 from mmaemu.plans.matmul import FAMILIES, Operands, Plan
 
 SHORT_NAMES = {
@@ -28,11 +29,27 @@ def execute(plan: Plan, operands: Operands[Any], backend: str) -> Any:
     if backend != "auto":
         backend = long_name(backend, plan.preset)
     kind, place = common_home(zip(Operands._fields, operands, strict=True))
+    if plan.form:
+        return _execute_form(plan, operands, backend, kind, place)
     if backend not in ("reference", "cpu") and isinstance(kind, DeviceKind):
         index = kind.cuda_index(place)
         if index is not None:
             return _cuda().run_in_place(plan, operands, backend, kind, place, index)
     return kind.from_codes(_run_on_codes(plan, _host_codes(plan, operands, kind), backend), plan.out, place)
+
+
+def _execute_form(plan: Plan, operands: Operands[Any], backend: str, kind: Kind, place: Any) -> Any:
+    """A form is made of plain plans on the host, unless arrays on a GPU can go to one such plan as they are."""
+    index = kind.cuda_index(place)
+    if backend not in ("reference", "cpu") and index is not None:
+        from mmaemu.cuda.sparsity import is_ordinary
+
+        assert isinstance(kind, DeviceKind)
+        if plan.form == "sparse" and forms.keeps_order(plan) and is_ordinary(plan, operands, kind, place, index):
+            return execute(forms.with_zeros(plan), operands, backend)
+        backend = "cuda" if backend == "auto" else backend
+    codes, multiply = _host_codes(plan, operands, kind), partial(_run_on_codes, backend=backend)
+    return kind.from_codes(forms.run(plan, codes, multiply, by_definition=backend == "reference"), plan.out, place)
 
 
 def require_backend(backend: object) -> None:

@@ -20,7 +20,7 @@ KINDS = ("numpy", "torch", "cupy", "jax")
 
 @dataclass(frozen=True)
 class BlackBox:
-    """`fn(a, b)`, followed by c and then by both block scales where the product has them."""
+    """`fn(a, b)`, followed by c and then by both block scales where the product has them, and by any more."""
 
     fn: Callable[..., Any]
     out: Format
@@ -42,8 +42,9 @@ class BlackBox:
         m, k, n = (ceil_div(size, step) * step for size, step in zip(sizes, self.multiple_of, strict=True))
         return m, k, n
 
-    def __call__(self, product: Product) -> Array:
+    def __call__(self, product: Product, *more: Array) -> Array:
         arrays = [product.a, product.b, *([] if product.c is None else [product.c]), *(product.block_scales or ())]
+        arrays += more
         (m, k), n = product.a.shape, product.b.shape[1]
         try:
             returned = self.fn(*map(self._handed_over, arrays))

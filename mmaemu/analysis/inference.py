@@ -210,8 +210,8 @@ def _instruction_benches(
 ) -> list[Bench]:
     from mmaemu.cuda import oracle
 
-    offered = oracle.instructions(index)
-    name = name or max((each.name for each in offered), default="mma.sync")  # wgmma sorts last
+    offered = [each for each in oracle.instructions(index) if not each.sparse and each.acc.bits <= 32]
+    name = name or next((each.name for each in offered), "mma.sync")  # the fastest comes first
     chosen = [
         each
         for each in offered

@@ -67,6 +67,11 @@ class Format:
         steps_below_two = 2 if self.specials == "nan" and self.fraction_bits else 1
         return (2 - steps_below_two * 2.0**-self.fraction_bits) * 2.0**self.max_exponent
 
+    @cached_property
+    def largest_code(self) -> int:
+        """Only NaN and Inf have a higher magnitude, except for the NaN of "fnuz"."""
+        return int(self.encode(np.array([self.largest]))[0]) | (1 << self.ignored_bits) - 1
+
     @property
     def nan_code(self) -> int | None:
         """The NaN that results carry: all ones without the sign, wherever that is a NaN."""
@@ -118,10 +123,11 @@ E8M0 = Format("e8m0", "float8_e8m0fnu", 8, 0, 127, "nan", signed=False)
 UE4M3 = Format("ue4m3", "float8_e4m3fn", 4, 3, 7, "nan", signed=False)
 
 INPUT_FORMATS = (E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E2M3, E3M2, E2M1, FP16, BF16, TF32)
-ACCUMULATORS = (FP32, FP16)
+UNIT_INPUTS = (*INPUT_FORMATS, FP32, FP64)  # the last two are multiplied only where a call names them
+ACCUMULATORS = (FP32, FP16, FP64)
 SCALE_FORMATS = (E8M0, UE4M3)
 
-FORMATS = {fmt.name: fmt for fmt in (*INPUT_FORMATS, FP32, FP64, *SCALE_FORMATS)}
+FORMATS = {fmt.name: fmt for fmt in (*UNIT_INPUTS, *SCALE_FORMATS)}
 BY_DTYPE = {fmt.dtype_name: fmt for fmt in FORMATS.values() if fmt not in (TF32, UE4M3)}
 _SPELLINGS = {**FORMATS, **BY_DTYPE, "e4m3fn": E4M3, "xf32": TF32, "fp4": E2M1, "ue8m0": E8M0}
 

@@ -51,11 +51,11 @@ def sticky_sum(terms: Iterable[Values]) -> Values:
     for term in others:
         plain = plain + term
         for index, piece in enumerate(pieces):
-            term, pieces[index] = _sum_and_error(term, piece)
+            term, pieces[index] = sum_and_error(term, piece)
         pieces.append(term)
     total = pieces[0]
     for piece in pieces[1:]:
-        total, error = _sum_and_error(total, piece)
+        total, error = sum_and_error(total, piece)
         needs_last_bit = (error != 0) & (total.view(np.int64) & 1 == 0)
         total = np.where(needs_last_bit, np.nextafter(total, error * np.inf), total)
     signed_zero = np.where(plain == 0, plain, 0.0)
@@ -77,7 +77,7 @@ def fma(x: Values, y: Values, z: Values) -> Values:
     return round_to(sticky_sum([x * y, z]), FP32)
 
 
-def _sum_and_error(x: Values, y: Values) -> tuple[Values, Values]:
+def sum_and_error(x: Values, y: Values) -> tuple[Values, Values]:
     total = x + y
     from_y = total - x
     return total, (x - (total - from_y)) + (y - from_y)

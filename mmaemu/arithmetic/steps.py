@@ -153,7 +153,7 @@ class Staged:
 
 @dataclass(frozen=True)
 class FmaChain:
-    """No matrix unit, but ordinary cores: one IEEE float32 fused multiply-add for each product in turn.
+    """One IEEE fused multiply-add for each product in turn, as in ordinary cores and in float32 and float64 units.
 
     `block` shows only where a chain is padded with +0, which turns a sum of -0 into +0. Longer blocks run faster.
     """

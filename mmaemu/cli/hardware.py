@@ -10,13 +10,14 @@ from typing import Any
 from mmaemu import __version__, analysis, cuda
 from mmaemu.cli.about import spelled, units_report
 from mmaemu.cli.output import print_json, print_table, progress
-from mmaemu.conformance import Check, Record, instruction_jobs, kernel_jobs, run_jobs
+from mmaemu.conformance import Check, Record, function_jobs, instruction_jobs, kernel_jobs, run_jobs
 from mmaemu.conformance.checks import Job
 from mmaemu.cpu import get_num_threads
 from mmaemu.hardware.chips import PRESETS, resolve_preset
 from mmaemu.runtime.files import require_writable
 
 MOST_THREADS = 16
+HOPPER = 90
 
 
 def conform(options: Namespace) -> int:
@@ -28,21 +29,24 @@ def conform(options: Namespace) -> int:
     notes: list[str] = []
     if options.only != "cpu":
         try:
-            name = usable_gpu(options.device).name
+            device = usable_gpu(options.device)
         except cuda.CudaError as error:
             if options.only or options.exhaustive or options.device:
                 raise
             notes.append(f"{error} `mmaemu conform RECORD` replays a run from a machine that has one.")
         else:
-            of_hardware = [] if options.only == "cuda" else _instruction_jobs(options)
-            of_kernels = [] if options.only == "instructions" else kernel_jobs(presets, options.device, options.seed)
-            checks += _run(name, of_hardware + of_kernels)
-            notes.append(f"Ran on {name}.")
+            of_hardware = _instruction_jobs(options) if options.only in (None, "instructions") else []
+            # The formulas are Hopper's, so on another chip a difference is a finding and no failure.
+            if options.only == "functions" or (options.only is None and device.arch == HOPPER):
+                of_hardware += function_jobs(options.device)
+            of_kernels = kernel_jobs(presets, options.device, options.seed) if options.only in (None, "cuda") else []
+            checks += _run(device.name, of_hardware + of_kernels)
+            notes.append(f"Ran on {device.name}.")
     if options.only in (None, "cpu"):
         checks += _run("cpu kernels", kernel_jobs(presets, None, options.seed), most_threads=1)
     if not of_hardware:
         notes.insert(0, "No hardware was checked against a preset: only mmaemu's kernels against its reference.")
-    elif not all(check.passed for check, _ in of_hardware):
+    elif options.only != "functions" and not all(check.passed for check, _ in of_hardware):
         notes.append("`mmaemu record FILE`, with the same options, saves the cases that differ.")
     return _report(options, checks, notes, hardware_checked=bool(of_hardware))
 
@@ -99,6 +103,10 @@ def _replay(options: Namespace) -> int:
     records = [Record.load(path) for path in options.records]
     checks = [check for each in records for check in each.replay(options.preset and options.preset[0])]
     notes = [f"Replayed: {', '.join(f'{key} {value}' for key, value in each.about.items())}." for each in records]
+    if not checks:
+        raise ValueError(f"preset {options.preset[0]!r} has none of the recorded instructions; name another")
+    if left_out := sum(sample.d.size for each in records for sample in each.samples) - sum(c.outputs for c in checks):
+        notes.append(f"{left_out:,} outputs are left out: that preset has no such instruction.")
     if failed := sum(not check.get("passed") for each in records for check in each.checks):
         notes.append(f"{failed} checks failed when this was recorded.")
     return _report(options, checks, notes, hardware_checked=False, replayed=[each.about for each in records])

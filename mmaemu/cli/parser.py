@@ -66,7 +66,7 @@ def build_parser() -> ArgumentParser:
 
     conform = verb("conform", "hardware:conform", "check this GPU against its preset, and every kernel")
     conform.add_argument("records", nargs="*", metavar="RECORD", help="replay these records instead; needs no GPU")
-    conform.add_argument("--only", choices=("instructions", "cuda", "cpu"), help="one part of the run")
+    conform.add_argument("--only", choices=("instructions", "functions", "cuda", "cpu"), help="one part of the run")
     conform.add_argument(
         "--preset", action="append", help="check only this preset's kernels (repeatable); or replay against it"
     )
@@ -79,7 +79,7 @@ def build_parser() -> ArgumentParser:
 
     probe = verb("probe", "hardware:probe", "infer a Preset from this GPU's answers, or from a function's")
     probe.add_argument("function", nargs="?", metavar="MODULE:FUNCTION", help="probe function(a, b) instead")
-    probe.add_argument("--instruction", choices=("wgmma", "mma.sync"), help="default: wgmma where there is one")
+    probe.add_argument("--instruction", choices=("wgmma", "mma.sync", "wmma"), help="default: wgmma where there is one")
     probe.add_argument("--format", help="only this input format (for a function, default e4m3)")
     probe.add_argument("--acc", help="only this accumulator, fp32 or fp16 (for a function, default fp32)")
     probe.add_argument("--with-c", action="store_true", help="call function(a, b, c)")

@@ -76,8 +76,10 @@ def formats_of(arithmetic: Arithmetic) -> str:
     return f"{arithmetic.a} x {arithmetic.b} -> {arithmetic.acc}{scales}"
 
 
-def stacked(arithmetic: Arithmetic, m: int, k: int, n: int, draws: Iterable[tuple[str, int]]) -> Product:
+def stacked(
+    arithmetic: Arithmetic, m: int, k: int, n: int, draws: Iterable[tuple[str, int]], sparse: bool = False
+) -> Product:
     """One case for each (generator, seed), as one batch."""
-    cases = [generators.for_arithmetic(name, arithmetic, m, k, n, seed) for name, seed in draws]
+    cases = [generators.for_arithmetic(name, arithmetic, m, k, n, seed, sparse) for name, seed in draws]
     a, b, c, *scales = map(np.stack, zip(*((*case[:3], *(case.block_scales or ())) for case in cases), strict=True))
     return Product(a, b, c, (scales[0], scales[1]) if scales else None, (arithmetic.a, arithmetic.b))

@@ -14,7 +14,8 @@ import numpy as np
 from mmaemu.arithmetic.formats import FORMATS, Format
 from mmaemu.arrays.host import Array, codes_of
 from mmaemu.conformance.checks import Check
-from mmaemu.hardware.chips import resolve_preset
+from mmaemu.cuda.instructions import is_sparse
+from mmaemu.hardware.chips import PRESETS, resolve_preset
 from mmaemu.ops.product import Product
 from mmaemu.runtime.files import written_whole
 
@@ -39,7 +40,8 @@ class Sample:
 
     def replay(self, check: Check) -> None:
         product = Product(self.a, self.b, self.c, in_format=self.formats[:2])
-        want = product.compute(preset=check.against, acc_dtype=self.d.dtype, backend="reference")
+        options = {"preset": check.against, "acc_dtype": self.d.dtype, "sparse": is_sparse(self.instruction)}
+        want = product.compute(**options, backend="reference")
         check.compare(self.d, want, self.generators)
 
 
@@ -52,10 +54,12 @@ class Record:
     checks: list[dict[str, Any]]
 
     def replay(self, preset: str | None = None) -> list[Check]:
-        """The samples against the reference of the preset that each names, or of `preset`."""
+        """The samples against the reference of the preset that each names, or those that `preset` can multiply."""
         checks: dict[tuple[str, str, str], Check] = {}
         for sample in self.samples:
             against = resolve_preset(preset or sample.preset).name
+            if preset and not PRESETS[against].arithmetic(*sample.formats, sparse=is_sparse(sample.instruction)):
+                continue
             row = (sample.instruction, "{} x {} -> {}".format(*sample.formats), against)
             sample.replay(checks.setdefault(row, Check(*row, inputs="recorded")))
         return list(checks.values())

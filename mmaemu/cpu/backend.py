@@ -8,6 +8,7 @@ import numpy as np
 from mmaemu import reference
 from mmaemu.arithmetic.formats import Codes
 from mmaemu.arithmetic.steps import Arithmetic
+from mmaemu.cpu import float64
 from mmaemu.cpu.jit.target import CpuError, Target, host_target
 from mmaemu.cpu.jit.threads import Arrays, TaskSet
 from mmaemu.cpu.preparation import prepare
@@ -22,6 +23,8 @@ from mmaemu.runtime.cores import get_num_threads
 def run(plan: Plan, operands: Operands[Codes]) -> Codes:
     if plan.keeps_c or 0 in plan.shape:
         return reference.run(plan, operands)
+    if plan.is_float64:
+        return float64.run(plan, operands)
     out = np.empty(plan.shape, plan.out.code_dtype)
     arrays = (*operands, out)
     _tasks(plan, geometries_of(arrays), get_num_threads()).run(arrays)

@@ -15,6 +15,7 @@ from mmaemu.cuda.job import Job, Slot, view_of
 from mmaemu.cuda.kernel import Kernel
 from mmaemu.cuda.kernels.copy_codes import COPY_CODES
 from mmaemu.cuda.kernels.epilogue import arrays_read
+from mmaemu.cuda.kernels.float64 import float64_program
 from mmaemu.cuda.launch import Program
 from mmaemu.cuda.modules import Gpu
 from mmaemu.cuda.program import ending_program, matmul_program
@@ -35,6 +36,8 @@ def plan_program(
     out: Layout | None = None,
 ) -> Program:
     """`layouts` are those of `Operands`. The result is row-major, unless `out` says otherwise."""
+    if plan.is_float64:
+        return float64_program(plan, layouts, gpu)
     job = _job(plan, [*layouts, out or (plan.shape, row_major(plan.shape))])
     if not prod(plan.shape):
         return Program(())

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 
-from mmaemu.arithmetic.formats import FORMATS, FP16, FP32, Format
+from mmaemu.arithmetic.formats import FORMATS, FP16, FP32, FP64, Format
 from mmaemu.arithmetic.steps import Aligned, Arithmetic
 from mmaemu.hardware.chips import PRESETS
 
@@ -19,38 +19,63 @@ _GENERATIONS = {
     range(100, 110): {"mma.sync": "blackwell-mma-sync"},
     range(120, 130): {"mma.sync": "rtx-blackwell"},
 }
-_PTX_TYPES = {"fp16": "f16", "fp32": "f32"}
+# Those that no kernel of ours multiplies with, but that `mmaemu conform` checks.
+_OTHERS = {90: {"wmma": "hopper-wmma", "wgmma.sp": "hopper", "mma.sp": "hopper-mma-sync"}}
+_PTX_TYPES = {"fp16": "f16", "fp32": "f32", "fp64": "f64"}
 
 
 @dataclass(frozen=True)
 class Instruction:
-    """An instruction of device `index`, with the name of the preset that is expected to model it."""
+    """An instruction of device `index`, with the name of the preset that is expected to model it.
+
+    It multiplies `k` values of a row, which for a sparse one are those that it keeps.
+    """
 
     name: str
     preset: str
     a: Format
     b: Format
     acc: Format
+    k: int
     index: int = 0
 
     @property
+    def sparse(self) -> bool:
+        return is_sparse(self.name)
+
+    @property
     def arithmetic(self) -> Arithmetic:
-        arithmetic = PRESETS[self.preset].arithmetic(self.a, self.b, self.acc)
+        arithmetic = PRESETS[self.preset].arithmetic(self.a, self.b, self.acc, sparse=self.sparse)
         assert arithmetic is not None
         return arithmetic
 
 
 @cache
 def instructions_of(arch: int) -> tuple[Instruction, ...]:
-    """Every unscaled instruction that this architecture has."""
+    """The unscaled instructions of this architecture that the `native` kernels can use."""
+    return tuple(each for each in every_instruction(arch) if each.name in _generation(arch) and each.acc != FP64)
+
+
+@cache
+def every_instruction(arch: int) -> tuple[Instruction, ...]:
     found = []
-    for name, preset in next((row for span, row in _GENERATIONS.items() if arch in span), {}).items():
-        for unit in PRESETS[preset].units:
+    for name, preset in (_generation(arch) | _OTHERS.get(arch, {})).items():
+        for unit in (unit for unit in PRESETS[preset].units if unit.sparse == is_sparse(name) and not unit.scales):
             for a, b in product([FORMATS[each] for each in unit.inputs], repeat=2):
-                instruction = Instruction(name, preset, a, b, FORMATS[unit.acc])
-                if not unit.scales and arch >= max(map(_first_arch, (a, b))) and instruction not in found:
-                    found.append(instruction)
-    return tuple(found)
+                k = INSTRUCTION_BYTES // a.size // (2 if arch < 80 else 1)
+                if arch >= max(map(_first_arch, (a, b))) and (a != FP64 or name == "mma.sync"):
+                    found.append(Instruction(name, preset, a, b, FORMATS[unit.acc], k))
+    if arch == 90:
+        found += [Instruction(f"mma.sync.k{k}", "hopper", FP64, FP64, FP64, k) for k in (8, 16)]
+    return tuple(dict.fromkeys(found))
+
+
+def is_sparse(name: str) -> bool:
+    return name.endswith(".sp")
+
+
+def _generation(arch: int) -> dict[str, str]:
+    return next((row for span, row in _GENERATIONS.items() if arch in span), {})
 
 
 def _first_arch(fmt: Format) -> int:
@@ -75,12 +100,12 @@ def native_form(arithmetic: Arithmetic, arch: int, name: str | None = None) -> t
 def mma_sync_source(arithmetic: Arithmetic) -> str:
     """`instruction(d, a, b0, b1)` for a 16 x 8 tile. Turing's instruction takes half as much K, and is run twice."""
     words, constraint = (4, "f") if arithmetic.acc == FP32 else (2, "r")
-    a, b, acc = _ptx_types(arithmetic.a, arithmetic.b, arithmetic.acc)
+    a, b, acc = ptx_types(arithmetic.a, arithmetic.b, arithmetic.acc)
     kind = ".kind::f8f6f4" if min(arithmetic.a.bits, arithmetic.b.bits) < 8 else ""
-    d = _registers(*range(words))
+    d = registers(*range(words))
 
     def mma(k: int, a_words: tuple[int, ...], b_words: tuple[int, ...]) -> str:
-        factors = (_registers(*(words + word for word in side)) for side in (a_words, b_words))
+        factors = (registers(*(words + word for word in side)) for side in (a_words, b_words))
         return f'"mma.sync.aligned.m16n8k{k}.row.col{kind}.{acc}.{a}.{b}.{acc} {d}, {", ".join(factors)}, {d};"'
 
     k = INSTRUCTION_BYTES // arithmetic.a.size
@@ -103,24 +128,24 @@ def wgmma_source(name: str, formats: tuple[Format, Format, Format], columns: int
     The sum starts from d if it `adds`, and otherwise from +0.
     """
     words, constraint = (columns // 4, "r") if formats[2] == FP16 else (columns // 2, "f")
-    a, b, acc = _ptx_types(*formats)
+    a, b, acc = ptx_types(*formats)
     shape = f"m64n{columns}k{INSTRUCTION_BYTES // formats[0].size}"
     not_transposed = ", 0, 0" if formats[0].size == 2 else ""
     return f"""
 template <class Word> INLINE void {name}(Word* d, u64 a, u64 b, bool adds = true) {{
   asm volatile("{{ .reg .pred adds; setp.ne.u32 adds, %{words + 2}, 0; "
-               "wgmma.mma_async.sync.aligned.{shape}.{acc}.{a}.{b} {_registers(*range(words))}, "
+               "wgmma.mma_async.sync.aligned.{shape}.{acc}.{a}.{b} {registers(*range(words))}, "
                "%{words}, %{words + 1}, adds, 1, 1{not_transposed}; }}"
                : {_accumulators(words, "+" + constraint)} : "l"(a), "l"(b), "r"((u32)adds));
 }}
 """
 
 
-def _ptx_types(*formats: Format) -> list[str]:
+def ptx_types(*formats: Format) -> list[str]:
     return [_PTX_TYPES.get(fmt.name, fmt.name) for fmt in formats]
 
 
-def _registers(*numbers: int) -> str:
+def registers(*numbers: int) -> str:
     return "{" + ", ".join(f"%{number}" for number in numbers) + "}"
 
 

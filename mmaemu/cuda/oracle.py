@@ -1,123 +1,199 @@
-"""The device's own instructions as evidence: they run with no self-test, and no model stands in their way."""
+"""The device's own instructions as evidence: they run with no self-test, and no model stands in their way.
 
-from collections.abc import Callable
+`run` takes operands as `matmul` does. The comparisons take a sparse instruction's kept values, and find them places.
+"""
+
+import threading
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from mmaemu.arithmetic.order import Order
-from mmaemu.arrays import kind_of
-from mmaemu.cuda import call, selection
+from mmaemu.arithmetic.formats import TF32, Codes, Format
+from mmaemu.arithmetic.order import Order, ceil_div
+from mmaemu.arithmetic.sparsity import Places, kept_places
+from mmaemu.arrays.host import Array
+from mmaemu.arrays.numpy_kind import KIND
+from mmaemu.cuda import call, memory, selection
 from mmaemu.cuda.driver import device_info, on_device
-from mmaemu.cuda.instructions import Instruction, instructions_of
-from mmaemu.cuda.kernel import Kernel
+from mmaemu.cuda.instructions import Instruction, every_instruction
+from mmaemu.cuda.kernels import bare
 from mmaemu.cuda.kernels.compare import COMPARE
 from mmaemu.cuda.kernels.count_up import COUNT_UP
+from mmaemu.cuda.kernels.tiled import at_tiles, over_tiles
+from mmaemu.cuda.kernels.vary import vary_program
 from mmaemu.cuda.launch import Program
 from mmaemu.cuda.memory import DeviceArray, Place
-from mmaemu.cuda.methods import METHODS
 from mmaemu.cuda.modules import Gpu
 from mmaemu.cuda.structs import PerCall
 from mmaemu.cuda.views import MOST_ELEMENTS, View
-from mmaemu.plans.matmul import Operands, Plan
+from mmaemu.generators.sparsity import random_places
+from mmaemu.plans.forms import require_sparse
+from mmaemu.plans.matmul import Operands, Plan, Shape
 
-__all__ = ["Differences", "Instruction", "compare", "compare_every_c", "instructions", "run"]
+__all__ = ["Differences", "Instruction", "compare", "compare_every_c", "compare_varied", "instructions", "run"]
 
-_MOST_COMPARED = MOST_ELEMENTS  # one launch, within which `compare` counts its index
+_MOST_COMPARED = MOST_ELEMENTS // 2  # one launch, within which `compare` counts its words
+_comparing = threading.Lock()  # threads would only queue on the stream, each holding its outputs
 
 
 class Differences(NamedTuple):
+    """`first` is a [1, K], b [K, 1] and c [1, 1] of one output that differs. A float64 may count once for each half."""
+
     outputs: int
     count: int  # type: ignore[assignment]
-    first: tuple[int, ...] | None
+    first: tuple[Array, Array, Array] | None
+
+
+class _Lines(NamedTuple):
+    """Codes on the device. Rows of a and columns of b run along the last axis, in whole instructions."""
+
+    a: DeviceArray
+    b: DeviceArray
+    c: DeviceArray
+    met: DeviceArray  # b as the instruction reads it: for a sparse one, with the values that are dropped
+    metadata: DeviceArray | None
+
+    @property
+    def shape(self) -> Shape:
+        return (*np.broadcast_shapes(self.a.shape[:-2], self.b.shape[:-2]), self.a.shape[-2], self.b.shape[-2])
 
 
 def instructions(index: int = 0) -> tuple[Instruction, ...]:
-    return tuple(replace(instruction, index=index) for instruction in instructions_of(device_info(index).arch))
+    return tuple(replace(instruction, index=index) for instruction in every_instruction(device_info(index).arch))
 
 
-def run(instruction: Instruction, a: NDArray[Any], b: NDArray[Any], c: NDArray[Any] | None = None) -> NDArray[Any]:
+def run(instruction: Instruction, a: Array, b: Array, c: Array | None = None) -> Array:
     """The instruction, chained along K."""
-    return _on_hardware(instruction, *_upload(instruction, a, b, c))().numpy()
+    rows, columns, sums = _padded(instruction, a, b, c, instruction.k * (1 + instruction.sparse))
+    metadata = None
+    if instruction.sparse:
+        require_sparse(rows, instruction.a)
+        places = kept_places(rows, instruction.a)
+        rows, metadata = np.take_along_axis(rows, places, -1), _metadata(places, instruction.a)
+    return _on_hardware(instruction, _upload(instruction, rows, columns, sums, columns, metadata))().numpy()
 
 
-def compare(instruction: Instruction, a: NDArray[Any], b: NDArray[Any], c: NDArray[Any] | None = None) -> Differences:
+def compare(instruction: Instruction, a: Array, b: Array, c: Array | None = None) -> Differences:
     """The instruction against its preset's `plain` kernel, without bringing the outputs back."""
-    plan, operands = _upload(instruction, a, b, c)
-    count, first = _comparison(instruction, plan, operands)()
-    return Differences(prod(plan.shape), count, _place_of(first, plan) if count else None)
+    return _differences(instruction, _placed(instruction, a, b, c, seed=0), [0], lambda _: None)
 
 
-def compare_every_c(instruction: Instruction, a: NDArray[Any], b: NDArray[Any]) -> Differences:
-    """`compare`, with c counting through all its codes over the outputs. `first` is the code, then the place."""
-    plan, operands = _upload(instruction, a, b, np.zeros((), instruction.acc.dtype))
-    c = DeviceArray.empty(plan.shape, instruction.acc.dtype, Place(instruction.index))
-    comparison = _comparison(instruction, plan, operands._replace(c=c))
-    size = instruction.acc.size
+def compare_every_c(instruction: Instruction, a: Array, b: Array) -> Differences:
+    """`compare`, with c counting through all its codes over the outputs."""
+    lines, size = _placed(instruction, a, b, None, seed=0), instruction.acc.size
+    c = DeviceArray.empty(lines.shape, instruction.acc.code_dtype, Place(instruction.index))
     count_up = COUNT_UP.over(
-        plan.shape, Gpu.of(instruction.index), out=View.dense(0, plan.shape, size), size=size, first=PerCall(1)
+        c.shape, Gpu.of(instruction.index), out=View.dense(0, c.shape, size), size=size, first=PerCall(1)
     )
-    outputs, count, first = 0, 0, None
-    for start in range(0, 1 << instruction.acc.bits, prod(plan.shape)):
-        _enqueue(count_up, instruction.index, c, start)
-        differing, index = comparison()
-        if differing and first is None:
-            first = ((start + index) % (1 << instruction.acc.bits), *_place_of(index, plan))
-        outputs, count = outputs + prod(plan.shape), count + differing
-    return Differences(outputs, count, first)
+    starts = range(0, 1 << instruction.acc.bits, prod(c.shape))
+    return _differences(instruction, lines._replace(c=c), starts, partial(_enqueue, count_up, instruction.index, c))
 
 
-def _upload(instruction: Instruction, a: Any, b: Any, c: Any) -> tuple[Plan, Operands[DeviceArray]]:
-    batch, (m, k), n = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
-    if b.shape[-2] != k or (a.itemsize, b.itemsize) != (instruction.a.size, instruction.b.size):
+def compare_varied(instruction: Instruction, a: Array, b: Array, c: Array, copies: int, seeds: range) -> Differences:
+    """`compare` on new cases, which vary.cu makes of this one. For each seed, `copies` of a meet as many of b."""
+    given, gpu = _placed(instruction, a, b, c, seeds.start), Gpu.of(instruction.index)
+    formats, fills = (instruction.a, instruction.b, instruction.acc, instruction.b), []
+    for old, fmt, batch, role in zip(given, formats, [(copies, 1), (copies,)] * 2, (0, 1, 2, 1), strict=False):
+        assert old is not None
+        new = DeviceArray.empty((*batch, *old.shape), old.dtype, old.memory.place)
+        fills.append((vary_program((old.shape, old.strides), new.shape, fmt, gpu), old, role, new))
+
+    def fill(seed: int) -> None:
+        for program, old, role, new in fills:
+            _enqueue(program, instruction.index, old, 3 * seed + role, new, 0)
+
+    new_a, new_b, new_c, new_met = (new for *_, new in fills)
+    return _differences(instruction, _Lines(new_a, new_b, new_c, new_met, given.metadata), seeds, fill)
+
+
+def _padded(instruction: Instruction, a: Array, b: Array, c: Array | None, step: int) -> tuple[Codes, Codes, Codes]:
+    if b.shape[-2] != a.shape[-1] or (a.itemsize, b.itemsize) != (instruction.a.size, instruction.b.size):
         raise ValueError(f"{instruction} cannot multiply {a.dtype} {a.shape} by {b.dtype} {b.shape}")
-    if c is not None:
-        c = np.broadcast_to(c.view(instruction.acc.dtype), (*batch, m, n))
-    plan = Plan(instruction.arithmetic, batch, m, n, Order(k, max(k, 1)), instruction.acc)
-    codes = Operands(*(None if array is None else kind_of(array).to_codes(array) for array in (a, b, c)))
-    return plan, call.upload(codes, Place(instruction.index))  # type: ignore[arg-type]
+
+    def whole(lines: Codes) -> Codes:
+        padded = np.zeros((*lines.shape[:-1], max(ceil_div(lines.shape[-1], step), 1) * step), lines.dtype)
+        padded[..., : lines.shape[-1]] = lines
+        return padded
+
+    sums = KIND.to_codes(np.zeros((1, 1), instruction.acc.dtype) if c is None else c)
+    return whole(KIND.to_codes(a)), whole(KIND.to_codes(b).swapaxes(-1, -2)), sums
 
 
-def kernel_for(instruction: Instruction, arch: int) -> Kernel:
-    """The smallest that runs the whole instruction, whichever preset is on trial as its model."""
-    own = next(each for each in instructions_of(arch) if replace(instruction, preset=each.preset, index=0) == each)
-    method = METHODS[own.name.replace(".", "_")]
-    return Kernel(method, own.arithmetic, method.tiles(own.arithmetic, arch)[-1])
+def _placed(instruction: Instruction, a: Array, b: Array, c: Array | None, seed: int) -> _Lines:
+    """All rows keep the same random places. Between those, each column of b gets values of its neighbour."""
+    rows, columns, sums = _padded(instruction, a, b, c, instruction.k)
+    if not instruction.sparse:
+        return _upload(instruction, rows, columns, sums, columns, None)
+    places = random_places(instruction.a, 1, rows.shape[-1], np.random.default_rng(seed))
+    met = np.repeat(np.roll(columns, 1, axis=-2), 2, axis=-1)
+    met[..., places[0]] = columns
+    return _upload(instruction, rows, columns, sums, met, _metadata(places, instruction.a))
 
 
-def _on_hardware(instruction: Instruction, plan: Plan, operands: Operands[DeviceArray]) -> Callable[[], DeviceArray]:
-    smallest = kernel_for(instruction, device_info(instruction.index).arch)
-    return call.prepare(plan, operands, lambda job: smallest, Gpu.of(instruction.index))
+def _metadata(places: Places, fmt: Format) -> Codes:
+    """Two bits for each kept value's place in its group. A tf32 value counts as two neighbours of 16 bits."""
+    if fmt == TF32:
+        places = (2 * places[..., None] + np.arange(2)).reshape(*places.shape[:-1], -1)
+    return ((places.reshape(*places.shape[:-1], -1, 8) & 3) << np.arange(0, 16, 2)).sum(-1).astype(np.uint16)
 
 
-def _comparison(instruction: Instruction, plan: Plan, operands: Operands[DeviceArray]) -> Callable[[], tuple[int, int]]:
-    """A function that gives the count of differing outputs, and the flat index of the first."""
-    if prod(plan.shape) > _MOST_COMPARED:
+def _upload(instruction: Instruction, a: Codes, b: Codes, c: Codes, met: Codes, metadata: Codes | None) -> _Lines:
+    def copy(codes: Codes) -> DeviceArray:
+        return DeviceArray.from_numpy(np.ascontiguousarray(codes), instruction.index)
+
+    return _Lines(copy(a), copy(b), copy(c), copy(met), None if metadata is None else copy(metadata))
+
+
+def _on_hardware(instruction: Instruction, lines: _Lines) -> Callable[[], DeviceArray]:
+    shape, index = lines.shape, instruction.index
+    arrays = (lines.a, lines.met.swapaxes(-1, -2), lines.c, lines.metadata or lines.a)
+    a, b, c, places = (View.of(at, (x.shape, x.strides), x.dtype.itemsize, len(shape)) for at, x in enumerate(arrays))
+    fields: dict[str, Any] = {"metadata": at_tiles(places, across=False), "metadata_row": places.strides[-2]}
+    room = bare.THREADS_EACH, bare.SHARED_BYTES
+    steps, size = lines.a.shape[-1] // instruction.k, instruction.acc.size
+    program = over_tiles(bare.bare(instruction), shape, size, Gpu.of(index), *room, a, b, c, steps=steps, **fields)
+    return partial(program, arrays, shape, instruction.acc, memory.KIND, Place(index), index)
+
+
+def _differences(
+    instruction: Instruction, lines: _Lines, seeds: Iterable[int], fill: Callable[[int], None]
+) -> Differences:
+    """Compare once for each seed, after `fill(seed)` has rewritten the lines. The host waits only at the end."""
+    shape, k, seeds, gpu = lines.shape, lines.a.shape[-1], list(seeds), Gpu.of(instruction.index)
+    if prod(shape) > _MOST_COMPARED:
         raise ValueError(f"at most {_MOST_COMPARED} outputs are compared at a time; make several calls")
-    gpu = Gpu.of(instruction.index)
-    hardware = _on_hardware(instruction, plan, operands)
+    plan = Plan(instruction.arithmetic, shape[:-2], shape[-2], shape[-1], Order(k, k), instruction.acc)
+    operands = Operands(lines.a, lines.b.swapaxes(-1, -2), lines.c)
     model = call.prepare(plan, operands, partial(selection.choose, "plain", plan.arithmetic, gpu), gpu)
-    size = instruction.acc.size
-    x, y = (View.dense(base, plan.shape, size) for base in (0, 1))
-    compare = COMPARE.over(plan.shape, gpu, x=x, y=y, tally=PerCall(2), size=size)
+    hardware, size = _on_hardware(instruction, lines), min(instruction.acc.size, 4)
+    words = (prod(shape) * instruction.acc.size // size,)
+    x, y = (View.dense(base, words, size) for base in (0, 1))
+    tally = COMPARE.over(words, gpu, x=x, y=y, tally=PerCall(2), size=size)
+    with _comparing:
+        tallies = DeviceArray.from_numpy(np.array([[0, *words]] * len(seeds), np.uint32), instruction.index)
+        for turn, seed in enumerate(seeds):
+            fill(seed)
+            _enqueue(tally, instruction.index, hardware(), model(), tallies.memory.address + 8 * turn)
+        counts, firsts = tallies.numpy().T.tolist()
+    if not any(counts):
+        return Differences(prod(shape) * len(seeds), 0, None)
+    turn = np.flatnonzero(counts)[0]
+    fill(seeds[turn])
+    first = _case_at(instruction, lines, firsts[turn] * size // instruction.acc.size)
+    return Differences(prod(shape) * len(seeds), sum(counts), first)
 
-    def differences() -> tuple[int, int]:
-        tally = DeviceArray.from_numpy(np.array([0, _MOST_COMPARED], np.uint32), instruction.index)
-        _enqueue(compare, instruction.index, hardware(), model(), tally)
-        count, first = tally.numpy().tolist()
-        return count, first
 
-    return differences
+def _case_at(instruction: Instruction, lines: _Lines, flat: int) -> tuple[Array, Array, Array]:
+    *member, row, column = np.unravel_index(flat, lines.shape)
+    a, b = (np.broadcast_to(x.numpy(), (*lines.shape[:-2], *x.shape[-2:]))[tuple(member)] for x in lines[:2])
+    c = np.broadcast_to(lines.c.numpy(), lines.shape)[tuple(member)][[row]][:, [column]]
+    return a[[row]].view(instruction.a.dtype), b[[column]].view(instruction.b.dtype).T, c.view(instruction.acc.dtype)
 
 
-def _enqueue(program: Program, index: int, *inputs: DeviceArray | int) -> None:
+def _enqueue(program: Program, index: int, *inputs: Any) -> None:
     with on_device(index):
         program.enqueue([each if isinstance(each, int) else each.memory.address for each in inputs], 0)
-
-
-def _place_of(index: int, plan: Plan) -> tuple[int, ...]:
-    return tuple(map(int, np.unravel_index(index, plan.shape)))

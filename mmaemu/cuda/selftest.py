@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mmaemu import generators, reference
-from mmaemu.arithmetic.formats import FP32, TF32, Codes
+from mmaemu.arithmetic.formats import Codes
 from mmaemu.arithmetic.order import Order
 from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.cuda import call
@@ -57,8 +57,7 @@ def _result(plan: Plan, operands: Operands[Codes], kernel: Kernel, gpu: Gpu, str
 @once
 def _cases(arithmetic: Arithmetic) -> list[tuple[Plan, Operands[Codes], Codes]]:
     """One batch with a member from each generator, with c and without, as one chain and in parts."""
-    drawn = replace(arithmetic, a=TF32, b=TF32) if arithmetic.a == FP32 else arithmetic  # tf32 is stored as float32
-    cases = [generators.for_arithmetic(name, drawn, _M, _K, _N) for name in generators.NAMES]
+    cases = [generators.for_arithmetic(name, arithmetic, _M, _K, _N) for name in generators.NAMES]
     arrays = [
         [case.a, case.b, c, *(case.block_scales or ())] for case in cases for c in (case.c, np.zeros_like(case.c))
     ]

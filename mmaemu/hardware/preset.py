@@ -10,14 +10,18 @@ from mmaemu.arithmetic.formats import (
     E2M1,
     E4M3,
     FORMATS,
+    FP16,
     FP32,
+    FP64,
     INPUT_FORMATS,
     SCALE_FORMATS,
     UE4M3,
+    UNIT_INPUTS,
     Format,
     as_format,
 )
-from mmaemu.arithmetic.steps import Aligned, Arithmetic, Grouped, LateAdd, Pairwise, Step
+from mmaemu.arithmetic.sparsity import MAX_KEPT, SPARSE_FORMATS
+from mmaemu.arithmetic.steps import MAX_BLOCK, Aligned, Arithmetic, FmaChain, Grouped, LateAdd, Pairwise, Step
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,8 @@ class Unit:
 
     `widen_to` names a format that the operands are converted to first. `scales` lists the (format, block) pairs of
     block scales that the unit takes; a unit without any takes unscaled operands. `nan_code` is the bits of every
-    NaN that it returns, unless those are NVIDIA's: all ones without the sign.
+    NaN that it returns, unless those are NVIDIA's: all ones without the sign. A `sparse` unit serves
+    `sparse=True` alone, and its step sees only the kept products. One with `half_c` also takes a float16 c.
     """
 
     inputs: tuple[str, ...]
@@ -44,6 +49,8 @@ class Unit:
     scales: tuple[tuple[str, int], ...] = ()
     evidence: Evidence = field(default=Evidence(), compare=False, repr=False)
     nan_code: int | None = None
+    sparse: bool = False
+    half_c: bool = False
 
     def __post_init__(self) -> None:
         given: Any = sorted(self.inputs, key=str) if isinstance(self.inputs, set | frozenset) else self.inputs
@@ -53,7 +60,7 @@ class Unit:
         if not isinstance(scales, tuple | list) or not all(isinstance(s, tuple | list) and len(s) == 2 for s in scales):
             raise TypeError(f"scales lists (format, block) pairs, such as [('e8m0', 32)]; got {self.scales!r}")
         spelled = {
-            "inputs": tuple(_name_among(name, INPUT_FORMATS, "inputs") for name in inputs),
+            "inputs": tuple(_name_among(name, UNIT_INPUTS, "inputs") for name in inputs),
             "acc": _name_among(self.acc, ACCUMULATORS, "acc"),
             "widen_to": self.widen_to and _name_among(self.widen_to, INPUT_FORMATS, "widen_to"),
             "scales": tuple((_scale_name(name), _scale_block(block)) for name, block in scales),
@@ -62,6 +69,7 @@ class Unit:
         for name, value in spelled.items():
             object.__setattr__(self, name, value)
         self._check_step()
+        self._check_form()
         if self.widen_to and not all(_holds(FORMATS[self.widen_to], FORMATS[name]) for name in self.inputs):
             raise ValueError(f"widen_to={self.widen_to!r} cannot hold every value of {', '.join(self.inputs)}")
 
@@ -69,12 +77,18 @@ class Unit:
         widened = f" as {self.widen_to}" if self.widen_to else ""
         scaled = " or".join(f" {name} scales per {block}" for name, block in self.scales)
         nan = "" if self.nan_code is None else f", NaN as 0x{self.nan_code:X}"
-        return f"{', '.join(self.inputs)}{widened}{scaled and ' with' + scaled} into {self.acc}: {self.step}{nan}"
+        inputs = f"{'sparse ' * self.sparse}{', '.join(self.inputs)}{widened}{scaled and ' with' + scaled}"
+        return f"{inputs} into {self.acc}: {self.step}{nan}{', c may be fp16' * self.half_c}"
 
     def _check_step(self) -> None:
         if not isinstance(self.step, Step):
             raise TypeError(f"step must be a block step such as mmaemu.Aligned(...), not {type(self.step).__name__}")
-        if self.acc != FP32.name and not isinstance(self.step, Aligned | LateAdd):
+        if FP64.name in (*self.inputs, self.acc):
+            if {*self.inputs, self.acc} != {FP64.name} or not isinstance(self.step, FmaChain) or self.nan_code:
+                raise ValueError("an fp64 unit is Unit('fp64', FmaChain(block), acc='fp64'), and has no nan_code")
+        elif FP32.name in self.inputs and not isinstance(self.step, FmaChain):
+            raise ValueError("fp32 inputs need an FmaChain step; use 'tf32' for a unit that drops their low bits")
+        elif self.acc != FP32.name and not isinstance(self.step, Aligned | LateAdd):
             raise ValueError(f"a {type(self.step).__name__} step accumulates in fp32 only")
         if isinstance(self.step, Grouped) and (self.inputs != (E2M1.name,) or not self.scales):
             raise ValueError("a Grouped step takes e2m1 inputs with block scales")
@@ -83,6 +97,16 @@ class Unit:
         for name, _ in self.scales:
             if not isinstance(self.step, Grouped) and not (isinstance(self.step, Aligned) and name == "e8m0"):
                 raise ValueError("block scales need a Grouped step, or an Aligned step with e8m0 scales")
+
+    def _check_form(self) -> None:
+        step, formats = self.step, {FORMATS[name] for name in self.inputs}
+        if self.sparse and (self.scales or not isinstance(step, Aligned | LateAdd) or step.block > MAX_KEPT):
+            raise ValueError(f"a sparse unit has no scales, and an Aligned or LateAdd step of at most {MAX_KEPT}")
+        if self.sparse and not (formats <= set(SPARSE_FORMATS) and len({fmt.size for fmt in formats}) == 1):
+            raise ValueError(f"a sparse unit takes formats of one width among {SPARSE_FORMATS}")
+        usual = formats == {FP16} and self.acc == FP32.name and not (self.scales or self.sparse or self.widen_to)
+        if self.half_c and not (usual and isinstance(step, Aligned) and step.block < MAX_BLOCK):
+            raise ValueError(f"half_c is for a dense fp16 unit into fp32, with an Aligned block below {MAX_BLOCK}")
 
 
 @dataclass(frozen=True)
@@ -123,10 +147,20 @@ class Preset:
         return Preset(name or f"{self.name}({spelled})", tuple(units))
 
     def arithmetic(
-        self, a: Format, b: Format, acc: Format = FP32, scale: Format | None = None, scale_block: int = 0
+        self,
+        a: Format,
+        b: Format,
+        acc: Format = FP32,
+        scale: Format | None = None,
+        scale_block: int = 0,
+        *,
+        sparse: bool = False,
+        half_c: bool = False,
     ) -> Arithmetic | None:
         """The instruction that multiplies these formats, or None if this hardware has none."""
         for unit in self.units:
+            if unit.sparse != sparse or (half_c and not unit.half_c):
+                continue
             takes_scales = (scale.name, scale_block) in unit.scales if scale else not unit.scales
             if a.name in unit.inputs and b.name in unit.inputs and acc.name == unit.acc and takes_scales:
                 widen_to = FORMATS[unit.widen_to] if unit.widen_to else None

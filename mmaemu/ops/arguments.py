@@ -12,8 +12,10 @@ from mmaemu.arithmetic.formats import (
     BY_DTYPE,
     E2M1,
     FP32,
+    FP64,
     INPUT_FORMATS,
     SCALE_FORMATS,
+    UNIT_INPUTS,
     Format,
     as_format,
     dtype_name,
@@ -22,6 +24,7 @@ from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.arrays import kind_of
 from mmaemu.arrays.deferred import any_lazy as any_lazy
+from mmaemu.errors import NotReproducibleError
 from mmaemu.hardware.chips import PRESETS
 from mmaemu.hardware.preset import Preset
 from mmaemu.ops.conversions import Conversions, unpacked_fp4
@@ -104,10 +107,11 @@ def _operand_format(held_as: str, wanted: Any, role: str) -> Format:
             + _how_to_cast(held_as, role)
         )
     fmt = as_format(wanted)
-    if fmt not in INPUT_FORMATS:
-        raise ValueError(f"in_format cannot be {fmt}; choose from {', '.join(map(str, INPUT_FORMATS))}")
+    if fmt not in UNIT_INPUTS:
+        raise ValueError(f"in_format cannot be {fmt}; choose from {', '.join(map(str, UNIT_INPUTS))}")
     if held_as not in (fmt.dtype_name, fmt.code_dtype.name):
         how = f"to {fmt.code_dtype} if it holds codes" if "int" in held_as else f"with mmaemu.quantize({role}, '{fmt}')"
+        how = f"to {fmt.dtype_name}" if fmt not in INPUT_FORMATS else how
         raise TypeError(
             f"in_format={fmt.name!r} reads {fmt.dtype_name} values or {fmt.code_dtype.name} codes, but {role} has "
             f"dtype {held_as}; cast it first, {how}"
@@ -124,7 +128,7 @@ def _how_to_cast(held_as: str, role: str) -> str:
         return "cast it to float16, bfloat16 or an FP8 dtype"
     return (
         f"cast it, as in mmaemu.quantize({role}, 'e4m3'), {role}.astype(np.float16) or torch's {role}.half(), "
-        "or pass float32 with in_format='tf32'"
+        "or pass float32 with in_format='tf32'" + ", or float64 with in_format='fp64'" * (held_as == "float64")
     )
 
 
@@ -132,7 +136,7 @@ def accumulator_format(acc_dtype: Any) -> Format:
     for fmt in ACCUMULATORS:
         if dtype_name(acc_dtype).lower() in (fmt.name, fmt.dtype_name):
             return fmt
-    raise ValueError(f"acc_dtype must be float32 or float16; got {dtype_name(acc_dtype)}")
+    raise ValueError(f"acc_dtype must be float32 or float16, or float64 for fp64 inputs; got {dtype_name(acc_dtype)}")
 
 
 def instruction(
@@ -144,7 +148,21 @@ def instruction(
     able = [name for name, other in PRESETS.items() if other.arithmetic(a, b, acc, scale, scale_block)]
     scaled = f" with one {scale} scale per {scale_block} values" if scale else ""
     remedy = f"these presets can: {', '.join(able)}" if able else "no preset can: change a format or the accumulator"
+    if a == b == FP64 != acc:
+        remedy = "pass acc_dtype=np.float64 to mmaemu.matmul"
     raise ValueError(f"preset {preset.name!r} cannot multiply {a} by {b} into {acc}{scaled}; {remedy}")
+
+
+def sparse_instruction(preset: Preset, a: Format, b: Format, acc: Format, scaled: bool = False) -> Arithmetic:
+    """The step that the preset's sparse instruction runs on the kept products."""
+    if not scaled and (arithmetic := preset.arithmetic(a, b, acc, sparse=True)):
+        return arithmetic
+    able = [name for name, other in PRESETS.items() if not scaled and other.arithmetic(a, b, acc, sparse=True)]
+    raise NotReproducibleError(
+        f"matmul: no sparse instruction of preset {preset.name!r} is known for {a} x {b} into {acc}"
+        f"{' with block scales' * scaled}; leave out sparse=True for a dense one"
+        + (f", or use one of these presets: {', '.join(able)}" if able else "")
+    )
 
 
 def product_sizes(a: Shape, b: Shape, *others: Shape) -> tuple[Shape, int, int, int]:

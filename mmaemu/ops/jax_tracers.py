@@ -39,6 +39,9 @@ def _product(plan: Plan, backend: str, operands: Operands[Any]) -> Any:
 
 
 def _backward(plan: Plan, backend: str, operands: Operands[Any], gradient: Any) -> tuple[Operands[Any]]:
+    if plan.is_float64:
+        exact = jax.vjp(lambda x: jnp.matmul(x.a, x.b, precision="highest") + (0 if x.c is None else x.c), operands)
+        return exact[1](gradient)
     (a, b, addend, factor), pull_back = jax.vjp(partial(_exact_terms, plan), operands)
     scaled = gradient.astype(jnp.float32) * factor
     to_a, to_b = (_gradient_product(plan, backend, *pair) for pair in ((scaled, b.mT), (a.mT, scaled)))

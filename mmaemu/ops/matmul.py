@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmaemu.arithmetic.formats import E2M1, Format, dtype_name
+from mmaemu.arithmetic.formats import E2M1, FP16, FP64, Format, dtype_name
 from mmaemu.arithmetic.order import SPLIT_TILE_BYTES, Order
 from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.hardware.chips import resolve_preset
@@ -16,7 +16,7 @@ from mmaemu.ops.arguments import Description, planned
 from mmaemu.ops.conversions import converted
 from mmaemu.ops.routing import route
 from mmaemu.ops.tracing import traceable
-from mmaemu.plans.matmul import Operands, Plan
+from mmaemu.plans.matmul import Form, Operands, Plan
 
 Options = tuple[Any, ...]  # those of `plan_matmul`, from `preset` on
 
@@ -35,6 +35,7 @@ def matmul(
     block_scales: tuple[Any, Any] | None = None,
     backend: str = "auto",
     scale_format: Any = None,
+    sparse: bool = False,
 ) -> Any:
     """The exact bits of `a @ b + c` on the tensor cores of `preset`, as the inputs' array kind on their device.
 
@@ -42,14 +43,19 @@ def matmul(
     arrays give a lazy result, and torch's packed FP4 counts as two values along K.
 
     preset          A preset, card or architecture name, or an `mmaemu.Preset`.
-    acc_dtype       float32 or float16: the dtype of the accumulator, of `c` and of the result.
+    acc_dtype       float32, float16 or float64: the dtype of the accumulator, of `c` and of the result.
     promote_every   Restart the chain every so many values of K, adding each to a float32 total. cuBLAS's slow
                     accumulation is 128.
     split_k         Cut K into this many parts, of whole 128-byte tiles, and add their results in float32.
-    in_format       "tf32" to admit float32; or a format, or a pair of them, to read unsigned integers as raw codes.
+    in_format       "tf32" or "fp32" to admit float32, and "fp64" for float64; or a format, or a pair of them, to
+                    read unsigned integers as raw codes. tf32 is truncated, as by the instruction, while libraries
+                    round first: [0, 3.14] times the identity gives 3.138671875 here and 3.140625 on an A40. `mm` and
+                    `quantize(x, "tf32", rounding=...)` round.
     block_scales    (scale_a [..., M, K/g], scale_b [..., K/g, N]) for Blackwell's MX and NVFP4 instructions.
     backend         "auto", "reference", "cpu", "cuda" or one kernel. All give the same bits; none falls back.
     scale_format    "e8m0" or "e4m3", to read uint8 block scales as raw codes.
+    sparse          Use the 2:4 sparse instruction. `a` is dense, with two zeros in each four along K; in tf32, with
+                    one in each two.
     """
     if block_scales is None:
         operands = Operands(a, b, c)
@@ -59,7 +65,7 @@ def matmul(
         raise TypeError("block_scales must be a pair of arrays: (scale_a, scale_b)")
     if isinstance(in_format, list):
         in_format = tuple(in_format)
-    options = (preset, acc_dtype, promote_every, split_k, in_format, scale_format)
+    options = (preset, acc_dtype, promote_every, split_k, in_format, scale_format, sparse)
     return _multiply(operands, options, backend)
 
 
@@ -112,20 +118,29 @@ def plan_matmul(
     split_k: int = 1,
     in_format: Any = None,
     scale_format: Any = None,
+    sparse: bool = False,
 ) -> Plan:
     """Check a call on stacks of matrices, given as (dtype, shape) pairs, and plan it."""
     hardware = resolve_preset(preset)
     a_format, b_format = arguments.operand_formats(a[0], b[0], in_format)
     acc = arguments.accumulator_format(acc_dtype)
     batch, m, n, k = arguments.product_sizes(*arguments.value_shapes(a, b), *(shape for _, shape in scales or ()))
+    if not isinstance(sparse, bool | np.bool_):
+        raise TypeError(f"sparse must be True or False; got {sparse!r}")
+    half_c = c is not None and dtype_name(c[0]) == FP16.dtype_name and not (sparse or scales)
+    half_c = half_c and hardware.arithmetic(a_format, b_format, acc, half_c=True) is not None
     if c is not None:
-        if dtype_name(c[0]) != acc.dtype_name:
+        if dtype_name(c[0]) != acc.dtype_name and not half_c:
             raise TypeError(f"c has dtype {dtype_name(c[0])} but acc_dtype is {acc.dtype_name}; make them the same")
         arguments.require_broadcast(c[1], (*batch, m, n), "c")
     if scales is None and scale_format is not None:
         raise ValueError(f"scale_format={scale_format!r} was given, but there are no block_scales")
-    if scales is None:
-        arithmetic = arguments.instruction(hardware, a_format, b_format, acc)
+    if sparse:
+        arithmetic = arguments.sparse_instruction(hardware, a_format, b_format, acc, scaled=scales is not None)
+    elif scales is None:
+        arithmetic = hardware.arithmetic(a_format, b_format, acc, half_c=half_c) or arguments.instruction(
+            hardware, a_format, b_format, acc
+        )
     else:
         scale = arguments.block_scale_format(scales[0][0], scales[1][0], scale_format)
         blocks = arguments.scale_blocks(scales[0][1], scales[1][1], m, n, k)
@@ -134,8 +149,14 @@ def plan_matmul(
     if run and scales and run % arithmetic.scale_block:
         raise ValueError(f"promote_every must be a multiple of the scale block, {arithmetic.scale_block}; got {run}")
     parts = arguments.positive_int(split_k, "split_k", arguments.MAX_SPLIT)
+    if (half_c or acc == FP64) and (run or parts > 1):
+        what = "a float16 c into float32" if half_c else "float64"
+        raise ValueError(f"{what} is one chain along K; leave out promote_every and split_k, which add in float32")
+    if sparse and run and run % (2 * arithmetic.step.block):
+        raise ValueError(f"promote_every must be a multiple of a sparse block, {2 * arithmetic.step.block}; got {run}")
     order = Order.contiguous(k, SPLIT_TILE_BYTES // a_format.size, parts, run)
-    return Plan(arithmetic, batch, m, n, order, out=arithmetic.output_format(acc), preset=hardware)
+    form: Form | None = "sparse" if sparse else "half c" if half_c else None
+    return Plan(arithmetic, batch, m, n, order, out=arithmetic.output_format(acc), preset=hardware, form=form)
 
 
 def _scaled_instruction(

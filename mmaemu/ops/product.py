@@ -48,7 +48,10 @@ class Product:
     def plan(self, preset: str | Preset, acc_dtype: Any, promote_every: int | None = None, split_k: int = 1) -> Plan:
         a, b, c = describe(self.a, "a"), describe(self.b, "b"), None if self.c is None else describe(self.c, "c")
         scales = self.block_scales and (describe(self.block_scales[0], ""), describe(self.block_scales[1], ""))
-        return plan_matmul.__wrapped__(a, b, c, scales, preset, acc_dtype, promote_every, split_k, self.in_format)
+        plan = plan_matmul.__wrapped__(a, b, c, scales, preset, acc_dtype, promote_every, split_k, self.in_format)
+        if plan.form or plan.is_float64:
+            raise ValueError("float64, and a float16 c into float32, cannot be analysed; compare with mmaemu.matmul")
+        return plan
 
     def operands(self) -> Operands[Codes]:
         arrays = (self.a, self.b, self.c, *(self.block_scales or ()))

@@ -3,16 +3,17 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from mmaemu.arithmetic.epilogue import Epilogue
-from mmaemu.arithmetic.formats import Format
+from mmaemu.arithmetic.formats import FP64, Format
 from mmaemu.arithmetic.order import Order
 from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.hardware.preset import Preset
 
 Array = TypeVar("Array")
 Shape = tuple[int, ...]
+Form = Literal["sparse", "half c"]
 
 # The families of GPU kernels, fastest first. Which of equal rank is faster depends on the card, so they are timed.
 # Each method's record names its family. They are listed here so that checking a backend's name loads no CUDA.
@@ -47,6 +48,7 @@ class Plan:
     epilogue: Epilogue = field(default=Epilogue())
     bias: Format | None = None
     preset: Preset | None = None  # the caller's, which a backend's short name must match; no backend reads it
+    form: Form | None = None  # a call that dispatch makes of other plans: see forms.py
 
     @property
     def k(self) -> int:
@@ -55,6 +57,11 @@ class Plan:
     @cached_property
     def shape(self) -> Shape:
         return (*self.batch, self.m, self.n)
+
+    @cached_property
+    def is_float64(self) -> bool:
+        """Each backend has a small kernel of its own for these: one chain, with no parts and no epilogue."""
+        return self.arithmetic.acc == FP64
 
     @property
     def keeps_c(self) -> bool:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mmaemu.arithmetic import float64
 from mmaemu.arithmetic.blocks import Terms, block_step, operand_terms
 from mmaemu.arithmetic.epilogue import Stage, apply_stage, output_codes
-from mmaemu.arithmetic.formats import FP32, Codes, Format, Values
+from mmaemu.arithmetic.formats import FP32, FP64, Codes, Format, Values
 from mmaemu.arithmetic.rounding import add
 from mmaemu.plans.matmul import Operands, Plan
 from mmaemu.runtime.floatmode import ieee_defaults
@@ -31,7 +32,8 @@ def run(plan: Plan, operands: Operands[Codes]) -> Codes:
     with ieee_defaults(), np.errstate(all="ignore"):
         for spans in _patches(plan):
             members, rows, columns = (np.arange(span.start, span.stop) for span in spans)
-            matrices[spans] = Patch(plan, operands, members, rows, columns).result()
+            patch = Patch(plan, operands, members, rows, columns)
+            matrices[spans] = patch.float64_result() if plan.is_float64 else patch.result()
     return out
 
 
@@ -78,6 +80,16 @@ class Patch:
 
     def result(self) -> Codes:
         return self.finish(self.plan.order.add_parts(self._part, self._add_parts))
+
+    def float64_result(self) -> Codes:
+        """float64 cannot hold the products of float64, and their NaNs keep payloads, so this chain works on codes."""
+        a, b, c = self.operands[:3]
+        zero = np.zeros((len(self.members), len(self.rows), len(self.columns)), FP64.code_dtype)
+        total = zero if c is None else self._gather(c, self.rows, self.columns)
+        for k in range(self.plan.k):
+            at = np.array([k])
+            total = float64.fma(self._gather(a, self.rows, at), self._gather(b, at, self.columns), total)
+        return float64.fma(zero, zero, total) if self.plan.k % self.plan.arithmetic.step.block else total
 
     def finish(self, total: Values) -> Codes:
         """The output for this sum of the parts, which may have more axes in front."""

@@ -10,19 +10,25 @@ from numpy.typing import NDArray
 from mmaemu.analysis import identify, triton_fp16
 from mmaemu.analysis.blackbox import BlackBox, Sizes, resized
 from mmaemu.arithmetic.epilogue import output_codes
+from mmaemu.arithmetic.formats import FP64
 from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.arrays.host import Array, codes_of, differs
+from mmaemu.errors import NotReproducibleError
 from mmaemu.ops.product import Product
 from mmaemu.runtime.floatmode import ieee_defaults
 from mmaemu.testing.bitwise import describe_difference
+from mmaemu.testing.library_call import LibraryCall
 
 MAX_TRIALS = 600  # calls of the kernel while shrinking
 LISTED = 12  # products that a message lists
 
 
 class ConformanceError(AssertionError):
-    """Carries the shrunk case: `a`, `b`, `c`, `block_scales`, `got`, `want`, and the `index` that differs."""
+    """Carries the shrunk case: `a`, `b`, `c`, `block_scales`, `got`, `want`, and the `index` that differs.
+
+    `scale_a`, `scale_b` and `bias` are None unless the kernel was given them.
+    """
 
     def __init__(self, message: str, outcome: "Outcome | None" = None) -> None:
         super().__init__(message)
@@ -30,6 +36,7 @@ class ConformanceError(AssertionError):
             product = outcome.product
             self.a, self.b, self.c, self.block_scales = product.a, product.b, product.c, product.block_scales
             self.got, self.want, self.index = outcome.got, outcome.want, outcome.first
+            self.scale_a, self.scale_b, self.bias = map(outcome.extras.get, ("scale_a", "scale_b", "bias"))
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Outcome:
     got: Array
     want: Array
     wrong: NDArray[np.bool_]
+    extras: dict[str, Array]
 
     @property
     def first(self) -> tuple[int, int]:
@@ -53,15 +61,18 @@ class Comparison:
     specials: bool
     nan_payloads: bool
     widened: bool
+    library: LibraryCall | None = None
 
     def run(self, product: Product) -> Outcome:
         model = Product(*triton_fp16(product.a, product.b), product.c) if self.widened else product
-        want, out = model.compute(**self.options), self.arithmetic.output_format(self.box.out)
-        got = self.box(product)
+        want = self.library.compute(model) if self.library else model.compute(**self.options)
+        extras = self.library.arrays(product) if self.library else {}
+        got, out = self.box(product, *extras.values()), self.arithmetic.output_format(self.box.out)
         with ieee_defaults(), np.errstate(all="ignore"):
-            want = output_codes(want.astype(np.float64), out).view(out.dtype)
+            if want.dtype != out.dtype:
+                want = output_codes(want.astype(np.float64), out).view(out.dtype)
             wrong = codes_of(got) != codes_of(want) if self.nan_payloads else differs(got, want)
-            return Outcome(product, got, want, wrong if self.specials else wrong & np.isfinite(want))
+            return Outcome(product, got, want, wrong if self.specials else wrong & np.isfinite(want), extras)
 
 
 def explain(comparison: Comparison, outcome: Outcome, origin: str, telling: Product) -> ConformanceError:
@@ -70,7 +81,9 @@ def explain(comparison: Comparison, outcome: Outcome, origin: str, telling: Prod
     names = ("the kernel", comparison.options["preset"].name)
     lines = [describe_difference(counted, outcome.want, names) or "", f"case: {origin}"]
     small = _Shrinker(comparison, outcome).shrunk()
-    lines += [*_listing(small), *_lookalikes(comparison.run(telling))]
+    lines += _listing(small)
+    if not (comparison.library or comparison.options["sparse"] or comparison.arithmetic.acc == FP64):
+        lines += _lookalikes(comparison.run(telling))
     if not differs(outcome.got, outcome.want).any():
         lines.append("only the bits of NaNs differ; nan_payloads=False allows that")
     return ConformanceError("\n".join(lines), small)
@@ -129,9 +142,13 @@ class _Shrinker:
 
     def _keeps_failing(self, product: Product) -> bool:
         self.trials += 1
-        if self.trials > MAX_TRIALS:
+        library, (m, k), n = self.comparison.library, product.a.shape, product.b.shape[1]
+        if self.trials > MAX_TRIALS or (library and library.is_ambiguous(m, k, n)):
             return False
-        outcome = self.comparison.run(product)
+        try:
+            outcome = self.comparison.run(product)
+        except NotReproducibleError:  # how the library splits this shape is not known
+            return False
         if outcome.wrong.any():
             self.best = outcome
         return self.best is outcome
@@ -156,6 +173,8 @@ def _listing(outcome: Outcome) -> Iterator[str]:
         yield f"  c: {_shown(product.c, row, column)}"
     if product.block_scales:
         yield "  under this exception's block_scales"
+    if outcome.extras:
+        yield f"  with this exception's {', '.join(outcome.extras)}"
     yield f"  got {_shown(outcome.got, row, column)}, want {_shown(outcome.want, row, column)}"
 
 

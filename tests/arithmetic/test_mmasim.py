@@ -8,7 +8,7 @@ import pytest
 
 import mmaemu
 from mmaemu import generators
-from mmaemu.arithmetic.formats import E2M1, E4M3FNUZ, E5M2FNUZ, FP16
+from mmaemu.arithmetic.formats import E2M1, E4M3FNUZ, E5M2FNUZ, FP16, FP64
 from mmaemu.testing import assert_bitwise_equal
 from tests.support.instructions import EXHAUSTIVE, covering_pairs, every_pair, instruction, instructions_of
 
@@ -35,19 +35,26 @@ def amd_operation(name, each):
     if each.a in (E4M3FNUZ, E5M2FNUZ):
         a, b = ("fp8" if fmt == E4M3FNUZ else "bf8" for fmt in (each.a, each.b))
         return amd.MFMA("CDNA3", f"f32_32x32x16_{a}_{b}"), 16
+    chip = name.partition("-")[0].upper()
+    if each.a.name in ("fp32", "fp64"):
+        kind = each.a.name.replace("p", "")
+        return amd.MFMA(chip, f"{kind}_16x16x4{'_' * (name == 'cdna3')}{kind}"), 4
     suffixes = {
         "cdna1": {"fp16": "8f16", "bf16": "4bf16"},
         "cdna2": {"fp16": "8f16", "bf16": "8bf16_1k"},
+        "cdna2-legacy": {"fp16": "8f16", "bf16": "4bf16"},
         "cdna3": {"fp16": "8_f16", "bf16": "8_bf16", "tf32": "4_xf32"},
     }
     suffix = suffixes[name][each.a.name]
-    return amd.MFMA(name.upper(), f"f32_32x32x{suffix}"), int(suffix[0])
+    return amd.MFMA(chip, f"f32_32x32x{suffix}"), int(suffix[0])
 
 
 def nvidia_operation(name, each):
     """mmasim's name for the instruction, as PTX spells it."""
     a, b, acc = (SPELLING.get(fmt.name, fmt.name) for fmt in (each.a, each.b, each.acc))
     k = {"volta": 4, "turing": 8}.get(name, 32 // each.a.size)
+    if each.a == FP64:
+        return ptx.MMA(NVIDIA.get(name) or name.title(), "m8n8k4.f64.f64.f64.f64"), k
     if each.scale:
         k, kind = (64, "mxf4nvf4") if each.a == each.b == E2M1 else (32, "mxf8f6f4")
         types, scale = f"k{k}.kind::{kind}.block{each.scale_block}.f32.{a}.{b}", SPELLING.get(each.scale.name, "ue4m3")
@@ -97,19 +104,28 @@ def widened(each):
 
 
 PAIRS = every_pair if EXHAUSTIVE else covering_pairs
+MODELLED = [preset for preset in mmaemu.PRESETS.values() if preset.name != "hopper-wmma"]
+FLOAT64 = [instruction(preset, "fp64", acc="fp64") for preset in MODELLED if preset.arithmetic(FP64, FP64, FP64)]
 
 
-@pytest.mark.parametrize("each", [each for p in mmaemu.PRESETS.values() for each in instructions_of(p, PAIRS)], ids=str)
+@pytest.mark.parametrize("each", [*(each for p in MODELLED for each in instructions_of(p, PAIRS)), *FLOAT64], ids=str)
 def test_agreement(each):
     multiply, k = theirs(each)
     for name in generators.NAMES:
         case = generators.for_arithmetic(name, each.arithmetic, SIDE, k, SIDE)
         ours, want = each.multiply(*case), multiply(*case)
-        if each.preset.name.startswith("cdna") or each.arithmetic.widen_to:  # here mmasim's NaN payloads mean nothing
+        if each.preset.name.startswith("cdna") or each.arithmetic.widen_to or each in FLOAT64:  # it has no payloads
             want = np.where(np.isnan(want) & np.isnan(ours), ours, want)
         if getattr(each.arithmetic.step, "drop_c_below", None):  # see the test below
             want = np.where(np.isfinite(case.c), want, ours)
         assert_bitwise_equal(ours, want, names=("mmaemu", "mmasim"), note=f"generator {name}")
+
+
+def test_voltas_float16_c_into_float32():
+    operation = ptx.MMA("Volta", "m8n8k4.f32.f16.f16.f16")
+    for name in generators.NAMES:
+        case = generators.make(name, SIDE, 4, SIDE, "fp16", acc="fp16", block=4, aligned_bits=23)
+        assert_bitwise_equal(mmaemu.matmul(*case, preset="volta"), operation(*map(tensor, case)).numpy(), note=name)
 
 
 def test_the_known_disagreement_mmasim_loses_an_infinite_c_beside_large_fp8_products_on_cdna3():

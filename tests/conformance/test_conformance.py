@@ -10,7 +10,9 @@ import mmaemu
 from mmaemu import cuda
 from mmaemu.cli import main
 from mmaemu.conformance import Record, instruction_jobs, kernels, run_jobs
-from mmaemu.cuda import oracle
+from mmaemu.cuda import nvrtc, oracle
+from mmaemu.cuda.instructions import every_instruction
+from mmaemu.cuda.kernels.bare import bare
 from tests.support import DATA
 from tests.support.stand_in import StandIn
 
@@ -44,10 +46,10 @@ def no_gpu(monkeypatch):
 
 def test_a_true_gpu_passes_with_at_least_the_outputs_asked_for(monkeypatch, capsys):
     StandIn(monkeypatch, e4m3_or_tf32)
-    status, found = report(capsys, "conform", "--only", "instructions", "--outputs", "4e4")
+    status, found = report(capsys, "conform", "--only", "instructions", "--outputs", "1e5")
     assert (status, found["differences"], found["hardware_checked"]) == (0, 0, True)
-    assert 40_000 <= found["outputs"] < 60_000
-    assert {check["against"] for check in found["checks"]} == {"hopper", "hopper-mma-sync"}
+    assert 100_000 <= found["outputs"] < 150_000
+    assert {check["against"] for check in found["checks"]} == {"hopper", "hopper-mma-sync", "hopper-wmma"}
 
 
 def test_exhaustive_puts_every_pair_of_codes_at_every_place(monkeypatch, capsys):
@@ -146,6 +148,29 @@ def test_the_h100_record_replays(capsys):
     assert report(capsys, "conform", H100_RECORD, "--preset", "blackwell")[0] == 1
 
 
+def test_the_record_of_every_instruction_replays_and_tells_them_apart(capsys):
+    path = DATA / "records" / "h100-every-instruction.npz"
+    status, found = report(capsys, "conform", path)
+    assert (status, len(found["checks"]), found["differences"]) == (0, len(every_instruction(90)), 0)
+    _, found = report(capsys, "conform", path, "--preset", "hopper-wmma")
+    assert "left out" in found["notes"][-1]
+    assert {(each["subject"], each["formats"][:4]) for each in found["checks"] if not each["passed"]} == {
+        ("wgmma", "tf32"),
+        ("mma.sync", "tf32"),
+    }
+    assert main(["conform", str(H100_RECORD), "--preset", "mi100"]) == 1
+
+
+@pytest.mark.parametrize("arch", [75, 80, 120])
+def test_the_instructions_of_other_gpus_compile(arch):
+    try:
+        compiler = nvrtc.compiler(arch, 13000)
+    except cuda.NoCompilerError as error:
+        pytest.skip(str(error))
+    for each in {(each.name, each.a, each.acc): each for each in every_instruction(arch)}.values():
+        assert compiler.image(bare(each).source, arch, 13000)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -183,6 +208,23 @@ def test_this_gpu_conforms_and_probes_as_its_preset(capsys):
     status, found = report(capsys, "conform", "--only", "instructions", "--outputs", "1e6")
     assert (status, found["hardware_checked"]) == (0, True)
     assert found["checks"][0]["against"] in report(capsys, "probe", "--format", "fp16")[1]["same_as"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["wgmma.sp", "wmma"])
+def test_a_difference_among_the_varied_cases_comes_back(name):
+    real = next((each for each in oracle.instructions() if each.name == name), None)
+    if real is None:
+        pytest.skip(f"this GPU has no {name} that mmaemu knows")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(
+            mmaemu.PRESETS, "narrow", mmaemu.PRESETS[real.preset].vary("fp16", name="narrow", aligned_bits=24)
+        )
+        patch.setattr(oracle, "instructions", lambda index: (replace(real, preset="narrow"),))
+        (check,) = run_jobs(instruction_jobs(0, outputs=1e7, side=1))
+        assert not any(Record({}, [sample], []).replay()[0].passed for sample in check.kept[1:])
+    assert (check.differences > 10_000, len(check.kept) > 5) == (True, True)
+    assert Record({}, check.kept, []).replay(real.preset)[0].passed
 
 
 @pytest.mark.gpu

@@ -1,6 +1,5 @@
 """What the CUDA backend works out on the host: pieces, tiles and families. No GPU is needed."""
 
-from dataclasses import replace
 from itertools import product
 from math import prod
 
@@ -12,7 +11,7 @@ from hypothesis import strategies as st
 import mmaemu
 from mmaemu.arithmetic.epilogue import Epilogue
 from mmaemu.arithmetic.order import Order
-from mmaemu.cuda import DeviceInfo, oracle, program
+from mmaemu.cuda import DeviceInfo, program
 from mmaemu.cuda.instructions import instructions_of, native_form
 from mmaemu.cuda.job import Job, Slot, view_of
 from mmaemu.cuda.methods import MAX_BLOCK, kernels_of
@@ -176,11 +175,3 @@ def test_native_serves_only_what_the_device_itself_computes(arch, preset, format
 
 def test_an_unknown_architecture_has_no_native_instruction():
     assert instructions_of(130) == ()
-
-
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
-def test_the_oracle_runs_the_whole_instruction_whichever_preset_is_on_trial(card):
-    for each in instructions_of(card.arch):
-        kernel = oracle.kernel_for(replace(each, preset="ada"), card.arch)
-        assert (kernel.method.name, kernel.arithmetic) == (each.name.replace(".", "_"), each.arithmetic)
-        assert kernel.tile.spread == 1

@@ -20,11 +20,13 @@ CARDS = {
     "ada": "L4, L40S, rtx4090, RTX 4070 Ti SUPER, NVIDIA RTX 6000 Ada Generation, Ada Lovelace, sm_89",
     "hopper": "HOPPER, H100, NVIDIA H100 80GB HBM3, H100 NVL, H200, GH200, sm_90, sm_90a",
     "hopper-mma-sync": "Hopper-MMA-Sync, hopper_mma_sync, hopper mma.sync",
+    "hopper-wmma": "Hopper WMMA",
     "blackwell": "B200, GB200, NVIDIA B300, sm_100, sm_100a",
     "blackwell-mma-sync": "blackwell_mma_sync",
     "rtx-blackwell": "RTX 5090, NVIDIA RTX PRO 6000 Blackwell Server Edition, GB10, sm_120, RTX_Blackwell",
     "cdna1": "MI100, gfx908",
     "cdna2": "AMD Instinct MI250X, mi210, gfx90a",
+    "cdna2-legacy": "CDNA2_legacy",
     "cdna3": "mi300x, AMD Instinct MI325X, CDNA 3, gfx942",
 }
 
@@ -117,9 +119,9 @@ def test_fp8_without_a_unit_is_fp16_after_widening(preset):
 
 def test_only_recorded_units_claim_recordings():
     kinds = {name: {unit.evidence.kind for unit in preset.units} for name, preset in mmaemu.PRESETS.items()}
-    assert all(kinds[name] == {"published"} for name in ("turing", "rtx-blackwell", "cdna1", "cdna2", "cdna3"))
-    assert all(kinds[name] == {"recorded"} for name in ("volta", "ampere", "ada", "hopper", "hopper-mma-sync"))
-    assert kinds["blackwell"] == {"recorded", "published"}
+    assert all(kinds[name] == {"published"} for name in ("turing", "cdna1", "cdna2", "cdna2-legacy", "cdna3"))
+    assert all(kinds[name] == {"recorded"} for name in ("volta", "hopper", "hopper-mma-sync", "hopper-wmma"))
+    assert all(kinds[name] == {"recorded", "published"} for name in ("ampere", "ada", "blackwell", "rtx-blackwell"))
 
 
 def test_a_missing_format_lists_the_presets_that_have_it():
@@ -169,7 +171,7 @@ def test_presets_of_one_name_are_told_apart_by_their_units():
         (lambda: Staged(8, lanes=3), ValueError, "multiple of 3"),
         (lambda: Staged(8, 30, 29), ValueError, "sum_bits"),
         (lambda: Unit((), STEP), ValueError, "at least one input"),
-        (lambda: Unit("fp32", STEP), ValueError, "inputs cannot be fp32"),
+        (lambda: Unit("e8m0", STEP), ValueError, "inputs cannot be e8m0"),
         (lambda: Unit("e4m3", STEP, "bf16"), ValueError, "acc cannot be bf16"),
         (lambda: Unit("e4m3", 32), TypeError, "block step"),
         (lambda: Unit("fp16", Exact(4), "fp16"), ValueError, "fp32 only"),

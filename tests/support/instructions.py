@@ -54,6 +54,7 @@ def instructions_of(preset, pairs=every_pair):
     found = (
         instruction(preset, a, b, unit.acc, *scale)
         for unit in preset.units
+        if not unit.sparse and unit.acc != "fp64"  # those have no kernels in the usual frames, and tests of their own
         for (a, b), scale in product(pairs(unit.inputs), unit.scales or [()])
     )
     return list(dict.fromkeys(found))

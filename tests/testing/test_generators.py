@@ -202,7 +202,7 @@ def test_gauss40_has_a_deviation_of_forty(rows):
     [
         (("gauss", 1, 1, 1), "choose from gauss40"),
         (("sparse", -1, 1, 1), "negative"),
-        (("sparse", 1, 1, 1, "fp32"), "among"),
+        (("sparse", 1, 1, 1, "e8m0"), "among"),
     ],
 )
 def test_bad_requests_are_refused(arguments, message):

@@ -142,7 +142,7 @@ def test_a_kernel_may_spoil_its_inputs_and_its_own_errors_are_passed_on():
         (right, {"kind": "tensorflow"}, ValueError, "kind must be"),
         (right, {"device": "cuda"}, ValueError, "pass kind"),
         (right, {"preset": "cdna1"}, ValueError, "these presets can"),
-        (right, {"in_format": "float32"}, ValueError, "in_format cannot"),
+        (right, {"in_format": "float32"}, ValueError, "these presets can: cdna1"),
         (right, {"multiple_of": 64, "max_shape": 32}, ValueError, "raise max_shape"),
         (right, {"shapes": []}, ValueError, "empty"),
         (right, {"rounds": 0}, ValueError, "rounds"),
@@ -197,3 +197,80 @@ def test_a_nan_from_the_kernels_own_addition_may_have_any_bits():
 def test_options_that_could_be_misread_are_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         conform(right, **options)
+
+
+@pytest.mark.parametrize(("above", "multiple_of"), [(8192, 1), (8192, 8), (8192, 16), (30_000, 1), (65_536, 32)])
+def test_a_tail_that_is_dropped_only_from_a_long_k_is_noticed(above, multiple_of):
+    def kernel(a, b):
+        k = len(b) // 64 * 64 if len(b) > above else len(b)
+        return mmaemu.matmul(a[:, :k], b[:k])
+
+    with pytest.raises(AssertionError, match="shrunk to 1 product") as failure:
+        conform(kernel, multiple_of=(1, multiple_of, 1))
+    assert len(failure.value.b) > above
+
+
+def scaled(**options):
+    return partial(mmaemu.scaled_mm, **{"out_dtype": np.float32, "split_k": 1} | options)
+
+
+def late_bias(a, b, scale_a, scale_b, bias):
+    return scaled(out_dtype="bf16")(a, b, scale_a, scale_b) + bias
+
+
+@pytest.mark.parametrize(
+    ("options", "right", "wrong"),
+    [
+        ({"recipe": "cublas"}, scaled(), scaled(recipe="vllm")),
+        ({"scaling": "row", "use_fast_accum": True}, scaled(use_fast_accum=True), scaled()),
+        (
+            {"recipe": "deepgemm", "scaling": "1x128,1x128"},
+            scaled(recipe="deepgemm", scaling="1x128,1x128"),
+            scaled(scaling="1x128,1x128"),
+        ),
+        ({"bias": "bf16", "out_dtype": "bf16"}, scaled(out_dtype="bf16"), late_bias),
+        (
+            {"in_format": "fp16", "bias": "fp16", "out_dtype": "fp16"},
+            partial(mmaemu.mm, split_k=1),
+            lambda a, b, bias: mmaemu.mm(a, b, split_k=1) + bias,
+        ),
+        (
+            {"preset": "B200", "block_scales": ("e8m0", 32), "bias": "bf16", "out_dtype": "bf16"},
+            scaled(preset="B200", out_dtype="bf16", swizzled=False),
+            lambda a, b, *rest: scaled(preset="B200", out_dtype="bf16", swizzled=False)(a, b, *rest[:2]),
+        ),
+        ({"sparse": True}, partial(mmaemu.matmul, sparse=True), mmaemu.matmul),
+        (
+            {"in_format": "fp64", "acc_dtype": np.float64, "nan_payloads": True},
+            partial(mmaemu.matmul, in_format="fp64", acc_dtype=np.float64),
+            lambda a, b: (a[:, :, None] * b).sum(1),
+        ),
+    ],
+)
+def test_library_calls_and_other_instructions(options, right, wrong):
+    assert conform(right, max_shape=(20, 288, 20), **options).cases > 20
+    with np.errstate(all="ignore"), pytest.raises(AssertionError, match="shrunk to") as failure:
+        conform(wrong, max_shape=(20, 288, 20), **options)
+    assert (failure.value.bias is not None) == ("bias" in options)
+
+
+def test_shapes_with_an_unknown_split_are_counted_and_never_pass_alone():
+    known, unknown, options = (16, 32, 16), (16, 20_016, 48), {"recipe": "te", "preset": "ada", "split_k": "auto"}
+    kernel = scaled(recipe="te", preset="ada")
+    assert "21 cases; 21 left out" in repr(conform(kernel, shapes=[known, unknown], **options))
+    with pytest.raises(mmaemu.UnknownSplitError):
+        conform(kernel, shapes=[unknown], **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"recipe": "cublas", "promote_every": 128}, "takes none of"),
+        ({"bias": True}, "names the dtype"),
+        ({"scaling": "rows"}, "has no scaling"),
+        ({"scaling": "row", "in_format": "bf16"}, "for FP8"),
+    ],
+)
+def test_library_options_that_do_not_fit_are_refused(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        conform(mmaemu.matmul, **options)
