@@ -35,7 +35,7 @@ FAMILIES = {
     "gemma3_text": _sizes(1152, 6912, 4, 1, head_dim=256, sliding_window=32),
     "gpt2": {"n_positions": 8192},
     "gpt_neox": _sizes(768, 3072, 12, 12),
-    "qwen2_moe": _sizes(1024, 3072, 16, 4, shared_expert_intermediate_size=3072, **_EXPERTS),
+    "qwen2_moe": _sizes(2048, 5632, 16, 16, shared_expert_intermediate_size=5632, **_EXPERTS),
     "qwen3_moe": _sizes(1024, 3072, 16, 4, head_dim=128, **_EXPERTS),
 }
 
