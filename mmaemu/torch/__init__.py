@@ -4,5 +4,6 @@ from mmaemu.torch.convert import convert_linears
 from mmaemu.torch.emulation import emulate
 from mmaemu.torch.linear import Fp8Linear
 from mmaemu.torch.options import encode_options
+from mmaemu.torch.replaying import replay
 
-__all__ = ["Fp8Linear", "convert_linears", "emulate", "encode_options"]
+__all__ = ["Fp8Linear", "convert_linears", "emulate", "encode_options", "replay"]

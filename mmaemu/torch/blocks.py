@@ -88,7 +88,7 @@ def active_run() -> Run | None:
 
 
 @contextmanager
-def as_rows(m: int) -> Iterator[None]:
+def as_rows(m: int | None) -> Iterator[None]:
     """Give each matmul inside the arithmetic of a call with `m` rows, however many it has."""
     token = _rows.set(m)
     try:

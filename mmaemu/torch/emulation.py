@@ -8,6 +8,7 @@ import warnings
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import AbstractContextManager, ExitStack
 from functools import wraps
+from importlib.util import find_spec
 from types import FrameType
 from typing import Any, TypeVar, cast
 
