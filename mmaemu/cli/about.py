@@ -71,7 +71,8 @@ def units_report(preset: Preset) -> list[dict[str, Any]]:
 
 def _inputs(unit: Unit) -> str:
     scales = " ".join(f"{name}/{block}" for name, block in unit.scales)
-    return " ".join(unit.inputs) + (f" as {unit.widen_to}" if unit.widen_to else "") + (scales and f", scales {scales}")
+    inputs = "sparse " * unit.sparse + " ".join(unit.inputs) + (f" as {unit.widen_to}" if unit.widen_to else "")
+    return inputs + (scales and f", scales {scales}")
 
 
 def _gpu(index: int) -> dict[str, Any]:

@@ -96,18 +96,22 @@ def compare_every_c(instruction: Instruction, a: Array, b: Array) -> Differences
 def compare_varied(instruction: Instruction, a: Array, b: Array, c: Array, copies: int, seeds: range) -> Differences:
     """`compare` on new cases, which vary.cu makes of this one. For each seed, `copies` of a meet as many of b."""
     given, gpu = _placed(instruction, a, b, c, seeds.start), Gpu.of(instruction.index)
-    formats, fills = (instruction.a, instruction.b, instruction.acc, instruction.b), []
-    for old, fmt, batch, role in zip(given, formats, [(copies, 1), (copies,)] * 2, (0, 1, 2, 1), strict=False):
-        assert old is not None
+    fills: list[tuple[Program, DeviceArray, int, DeviceArray]] = []
+
+    def varied(old: DeviceArray, fmt: Format, batch: Shape, stream: int) -> DeviceArray:
+        """Arrays that share a `stream` of random numbers change alike."""
         new = DeviceArray.empty((*batch, *old.shape), old.dtype, old.memory.place)
-        fills.append((vary_program((old.shape, old.strides), new.shape, fmt, gpu), old, role, new))
+        fills.append((vary_program((old.shape, old.strides), new.shape, fmt, gpu), old, stream, new))
+        return new
 
     def fill(seed: int) -> None:
-        for program, old, role, new in fills:
-            _enqueue(program, instruction.index, old, 3 * seed + role, new, 0)
+        for program, old, stream, new in fills:
+            _enqueue(program, instruction.index, old, 3 * seed + stream, new, 0)
 
-    new_a, new_b, new_c, new_met = (new for *_, new in fills)
-    return _differences(instruction, _Lines(new_a, new_b, new_c, new_met, given.metadata), seeds, fill)
+    rows, sums = varied(given.a, instruction.a, (copies, 1), 0), varied(given.c, instruction.acc, (copies, 1), 1)
+    columns = varied(given.b, instruction.b, (copies,), 2)
+    met = varied(given.met, instruction.b, (copies,), 2) if instruction.sparse else columns
+    return _differences(instruction, _Lines(rows, columns, sums, met, given.metadata), seeds, fill)
 
 
 def _padded(instruction: Instruction, a: Array, b: Array, c: Array | None, step: int) -> tuple[Codes, Codes, Codes]:
@@ -145,7 +149,10 @@ def _upload(instruction: Instruction, a: Codes, b: Codes, c: Codes, met: Codes, 
     def copy(codes: Codes) -> DeviceArray:
         return DeviceArray.from_numpy(np.ascontiguousarray(codes), instruction.index)
 
-    return _Lines(copy(a), copy(b), copy(c), copy(met), None if metadata is None else copy(metadata))
+    columns = copy(b)
+    return _Lines(
+        copy(a), columns, copy(c), columns if met is b else copy(met), None if metadata is None else copy(metadata)
+    )
 
 
 def _on_hardware(instruction: Instruction, lines: _Lines) -> Callable[[], DeviceArray]:

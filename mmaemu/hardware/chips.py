@@ -22,7 +22,7 @@ PINNED_ON_B200 = Evidence("published", "MMA-Sim (arXiv 2511.10909); B200 results
 FEW_RTX_PRO = Evidence("published", "MMA-Sim (arXiv 2511.10909); RTX PRO 6000 results fit 33 to 36 aligned bits")
 FEW_T4 = Evidence("published", "MMA-Sim (arXiv 2511.10909); 24 T4 results pin the aligned bits, but not the block")
 ON_RTX_PRO = Evidence("recorded", "public hashes of results from an RTX PRO 6000")
-ON_H200 = Evidence("recorded", "our H100 and H200 recordings")
+OURS = Evidence("recorded", "our H100 and H200 recordings")
 
 
 def _both_accumulators(inputs: tuple[str, ...], step: Aligned, evidence: Evidence) -> list[Unit]:
@@ -53,7 +53,7 @@ def _fp64(evidence: Evidence) -> Unit:
 
 def _with_sparse(units: list[Unit]) -> list[Unit]:
     """Hopper's sparse instructions run the dense step on the kept products."""
-    return [*units, *(replace(unit, sparse=True, evidence=ON_H200) for unit in units)]
+    return [*units, *(replace(unit, sparse=True, evidence=OURS) for unit in units)]
 
 
 def _with_widened_fp8(name: str, units: list[Unit]) -> Preset:
@@ -94,9 +94,9 @@ def _blackwell(wide: Evidence, narrow: Evidence, fp4: Evidence) -> list[Unit]:
 
 _VOLTA = [replace(unit, half_c=unit.acc == "fp32") for unit in _fp16(4, 23, ON_V100)]
 _DENSE = [*_fp16_bf16_tf32(16, 25, ON_H100), *_both_accumulators(FP8, Aligned(32, 13, result_bits=13), ON_H100)]
-_HOPPER = [*_with_sparse(_DENSE), _fp64(ON_H200)]
+_HOPPER = [*_with_sparse(_DENSE), _fp64(OURS)]
 # wmma is compiled into the same instructions as mma.sync, but for tf32 into the one that takes half as much of K.
-_WMMA = [*_fp16_bf16_tf32(16, 25, ON_H200)[:-1], Unit(("tf32",), _wide_step(4, 25), evidence=ON_H200), _fp64(ON_H200)]
+_WMMA = [*_fp16_bf16_tf32(16, 25, OURS)[:-1], Unit(("tf32",), _wide_step(4, 25), evidence=OURS), _fp64(OURS)]
 _BLACKWELL = _blackwell(ON_B200, PINNED_ON_B200, FEW_B200)
 _ADA = [*_fp16_bf16_tf32(8, 24, ON_ADA), *_both_accumulators(FP8, Aligned(16, 13, result_bits=13), ON_ADA)]
 _FP32 = Unit(("fp32",), FmaChain(4), evidence=PUBLISHED)

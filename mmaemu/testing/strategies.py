@@ -52,9 +52,11 @@ def operands(
     formats = input_formats(in_format)
     (_, most, _), (_, step, _) = as_sizes(max_shape, "max_shape"), as_sizes(multiple_of, "multiple_of")
     m, _, n = draw(shapes(max_shape, multiple_of))
-    size = DISTINCT_LINES * 2 * 4
+    word = max(formats[0].size, formats[1].size, 4)
+    size = DISTINCT_LINES * 2 * word
     places = draw(st.lists(st.binary(min_size=size, max_size=size), min_size=1, max_size=most // step * step))
-    words = np.frombuffer(b"".join(places) + bytes(size * (-len(places) % step)), "<u4").reshape(-1, 2, DISTINCT_LINES)
+    padded = b"".join(places) + bytes(size * (-len(places) % step))
+    words = np.frombuffer(padded, f"<u{word}").reshape(-1, 2, DISTINCT_LINES)
 
     def lines(side: int, count: int) -> Array:
         fmt = formats[side]

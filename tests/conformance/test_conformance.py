@@ -7,12 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmaemu
-from mmaemu import cuda
+from mmaemu import cuda, generators
+from mmaemu.arithmetic.formats import E4M3, FP16, FP64
 from mmaemu.cli import main
 from mmaemu.conformance import Record, instruction_jobs, kernels, run_jobs
-from mmaemu.cuda import nvrtc, oracle
+from mmaemu.cuda import memory, nvrtc, oracle
 from mmaemu.cuda.instructions import every_instruction
 from mmaemu.cuda.kernels.bare import bare
+from mmaemu.cuda.kernels.vary import vary_program
+from mmaemu.cuda.modules import Gpu
 from tests.support import DATA
 from tests.support.stand_in import StandIn
 
@@ -225,6 +228,22 @@ def test_a_difference_among_the_varied_cases_comes_back(name):
         assert not any(Record({}, [sample], []).replay()[0].passed for sample in check.kept[1:])
     assert (check.differences > 10_000, len(check.kept) > 5) == (True, True)
     assert Record({}, check.kept, []).replay(real.preset)[0].passed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fmt", [E4M3, FP16, FP64], ids=str)
+def test_varied_lines_are_new_and_keep_their_edges(fmt):
+    lines = generators.make("nan_inf", 50, 32, 1, fmt).a
+    lines[:, 1] = -lines[:, 0]
+    given, shape = cuda.DeviceArray.from_numpy(lines), (20, *lines.shape)
+    program = vary_program((given.shape, given.strides), shape, fmt, Gpu.of(0))
+    varied = np.vstack([program((given, seed), shape, fmt, memory.KIND, memory.Place(), 0).numpy() for seed in (0, 1)])
+    assert len({line.tobytes() for line in varied.reshape(-1, 32)}) > 1200
+    with np.errstate(all="ignore"):
+        old, new = np.broadcast_arrays(lines.astype(np.float64), varied.astype(np.float64))
+    np.testing.assert_array_equal(new[..., 1], -new[..., 0])
+    assert (np.isnan(new) == np.isnan(old)).all()
+    assert (np.frexp(new)[1] == np.frexp(old)[1])[abs(old) >= 2.0**fmt.min_exponent].all()
 
 
 @pytest.mark.gpu

@@ -210,6 +210,12 @@ def test_a_tail_that_is_dropped_only_from_a_long_k_is_noticed(above, multiple_of
     assert len(failure.value.b) > above
 
 
+@settings(max_examples=10)
+@given(strategies.operands("fp64", specials=False))
+def test_operands_may_be_float64(pair):
+    assert all(each.dtype == np.float64 and np.isfinite(each).all() for each in pair)
+
+
 def scaled(**options):
     return partial(mmaemu.scaled_mm, **{"out_dtype": np.float32, "split_k": 1} | options)
 

@@ -11,7 +11,8 @@ INLINE void stage(Panel& panel, const u8* first, i64 line_stride, i64 step, int 
   EACH(turn, kDepth * kSide / kBlockThreads) {
     const int index = turn * kBlockThreads + threadIdx.x;
     const int k = along_k ? index % kDepth : index / kSide, line = along_k ? index / kDepth : index % kSide;
-    panel[k][line] = k < depth && line < lines ? __ldg((const double*)(first + line * line_stride + k * step)) : padding;
+    const bool exists = k < depth && line < lines;
+    panel[k][line] = exists ? __ldg((const double*)(first + line * line_stride + k * step)) : padding;
   }
 }
 

@@ -6,7 +6,9 @@
 struct Grid {
   u8* first;
   i64 down, across;
-  template <class Code> INLINE Code& at(int row, int column) const { return *(Code*)(first + row * down + column * across); }
+  template <class Code> INLINE Code& at(int row, int column) const {
+    return *(Code*)(first + row * down + column * across);
+  }
 };
 
 // Row 0 of a and column 0 of b are the tile's own. `rows` and `columns` are those that the product has from there on.
