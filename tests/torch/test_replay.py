@@ -48,8 +48,8 @@ def generated(model, batch, steps=STEPS, pass_mask=True):
 
 
 def assert_replays(model, batch, forward_calls, **options):
-    # Eager attention makes small batched matmuls, for which cuBLAS's kernel is not known.
-    split_k = 1 if model.config._attn_implementation == "eager" else "auto"
+    # No table has eager attention's batched matmuls, or a gate of one output, at these small sizes.
+    split_k = 1 if model.config.model_type in ("gemma2", "qwen2_moe") else "auto"
     with mmaemu.emulate("H100", ops="all", split_k=split_k):
         tokens, mask, want = generated(model, batch, **options)
     calls = []
