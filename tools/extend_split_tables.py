@@ -35,6 +35,7 @@ def missing(card: str, held: dict[int, dict[Key, Integers]]) -> Iterator[tuple[L
     """Each with the length up to which it is already whole."""
     for line in wanted(card):
         codes = held[line.workspace].get((str(line.variant), line.shape), np.zeros(0, np.uint32))
+        codes = codes[: line.length]
         whole = line.shape.batch > 1 or codes[line.step - 1 :: line.step].all()
         if not whole or len(codes) // line.step < line.length // line.step:
             yield line, len(codes) if whole else 0

@@ -10,14 +10,14 @@ from mmaemu.arithmetic.order import Order, ceil_div
 from mmaemu.library.choices import Choice, Shape, Variant
 from mmaemu.library.walks import ZERO, Positions, Walk
 
-FEW_ROWS, GEMV, DOT = 11, 13, 14
-ONE_CHAIN = (12, 16, 20, 55)
+FEW_ROWS, ONE_PRODUCT, GEMV, DOT = 11, 12, 13, 14
+ONE_CHAIN = (ONE_PRODUCT, 16, 20, 55, 56)
 
 # GEMV's options from 34 on come in pairs, by the number of threads that share an output.
 _LANES = {
     option: lanes
     for lanes, pairs in {
-        2: (48, 56, 62, 84, 94, 102),
+        2: (38, 48, 56, 62, 84, 94, 102, 112),
         4: (40, 50, 58, 64, 68, 76, 86, 96, 110, 114),
         8: (42, 52, 60, 66, 78, 88, 98, 106),
         16: (34, 44, 54, 72, 80, 90, 100),

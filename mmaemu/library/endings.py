@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from mmaemu.arithmetic.epilogue import ADD_BIAS, ADD_TOTAL, AddScaledBias, Epilogue, MultiplyAdd, RoundTo, Stage
 from mmaemu.arithmetic.formats import FP16, FP32, Format
 from mmaemu.library.choices import IN_PLACE, ROUNDED_PARTS, Choice
-from mmaemu.library.core_walks import DOT, FEW_ROWS, GEMV
+from mmaemu.library.core_walks import DOT, FEW_ROWS, GEMV, ONE_PRODUCT
 from mmaemu.library.walks import NVJET
 
 Addend = Literal["none", "bias", "matrix"]  # a bias is cuBLASLt's own; anything else is copied into the result first
@@ -48,10 +48,12 @@ _FORMS = {  # by algorithm: with no addend, with a bias, and with a matrix
 
 
 def epilogue_for(choice: Choice, wanted: Sum, out: Format) -> Epilogue | None:
-    """None where the kernel's way with alpha or beta is not known."""
+    """None where the kernel's way with these is not known."""
     stored: tuple[Stage, ...] = () if out is FP32 else (RoundTo(out),)
     if choice.reduction == IN_PLACE:  # each part adds to the stored result, which starts as the addend: the plan's c
         return None if wanted.has_alpha or wanted.has_beta else Epilogue(promotion=(ADD_TOTAL, *stored))
+    if choice.algorithm == ONE_PRODUCT and wanted != Sum():
+        return None
     form = _form(choice, wanted, out)
     if (wanted.has_alpha and form in (_BETA_ONLY, _UNKNOWN)) or (wanted.has_beta and form is _UNKNOWN):
         return None

@@ -21,9 +21,9 @@ class Placement(NamedTuple):
 
 def placement_of(array: Any) -> Placement | None:
     """None for Dask's and JAX's arrays, which have no strides."""
-    if isinstance(array, np.ndarray):
+    if isinstance(array, np.ndarray | np.generic):
         base = array.base
-        offset = array.ctypes.data - base.ctypes.data if isinstance(base, np.ndarray) else 0
+        offset = np.asarray(array).ctypes.data - base.ctypes.data if isinstance(base, np.ndarray) else 0
         return Placement(array.strides, offset % ALIGNED, True)
     if hasattr(array, "storage_offset"):  # torch
         return Placement(array.stride(), array.storage_offset() % ALIGNED, False)
@@ -104,6 +104,10 @@ def _matrix(x: Operand, stacked: bool, through_lt: bool) -> tuple[str, int, bool
     if lines == 1 and not through_lt:  # torch corrects a stride that is never used, but only for plain cuBLAS
         step = length
     members = x.strides[0] if stacked and x.shape[0] > 1 else 0
-    actual = gcd(ALIGNED, *(number * x.size for number in (x.offset, step, members)))
-    dense = gcd(ALIGNED, length * x.size)
-    return letter, actual if actual < dense else ALIGNED, step != length and (length == 1 or actual > dense)
+
+    def alignment(elements: int) -> int:
+        return gcd(ALIGNED, elements * x.size)
+
+    pairs = (x.offset, 0), (step, length), (members, lines * length)  # each beside its value in a new dense array
+    worse = [alignment(own) for own, dense in pairs if alignment(own) < alignment(dense)]
+    return letter, min(worse, default=ALIGNED), step != length and (length == 1 or alignment(step) > alignment(length))

@@ -64,6 +64,7 @@ def gemm(
     *,
     fused_bias: bool = True,
     rounded_parts: bool = True,
+    plain_workspace: int | None = None,
     out_dtype: Any = None,
     preset: str | Preset = "hopper",
     recipe: str | Recipe = "cublas",
@@ -78,12 +79,13 @@ def gemm(
 
     fused_bias      False where torch would not hand a row `c` to cuBLASLt: in place, or with a column-major result.
     rounded_parts   torch's `allow_bf16_reduced_precision_reduction`, or its twin for fp16.
+    plain_workspace The bytes that a call gets if it does not go through cuBLASLt; by default torch's 32 MiB.
     """
     alpha, beta = as_float(alpha, "alpha"), as_float(beta, "beta")
     if alpha == 0:
         raise NotReproducibleError("cuBLAS's result for alpha = 0 has not been recorded; compute beta * c yourself")
     c = None if beta == 0 else c
-    request = Request(alpha != 1, c is not None and beta != 1, fused_bias, rounded_parts)
+    request = Request(alpha != 1, c is not None and beta != 1, fused_bias, rounded_parts, plain_workspace)
     scales = dict.fromkeys(["scale_a"] * request.has_alpha, alpha) | dict.fromkeys(["scale_b"] * request.has_alpha, 1)
     scales |= dict.fromkeys(["scale_result"] * request.has_beta, beta)
     in_format = tuple(in_format) if type(in_format) is list else in_format

@@ -13,14 +13,14 @@ from mmaemu.errors import NotReproducibleError
 from mmaemu.hardware.chips import resolve_preset
 from mmaemu.hardware.preset import Preset
 from mmaemu.library.choices import IN_PLACE, LAYOUTS, ROUNDED_PARTS, Choice, Variant
-from mmaemu.library.core_walks import cuda_core_walk
+from mmaemu.library.core_walks import ONE_PRODUCT, cuda_core_walk
 from mmaemu.library.endings import Addend, Sum, epilogue_for
 from mmaemu.library.gathering import bias_in_float32, prepared
 from mmaemu.library.planning import WIDE_FORMATS, bias_format
 from mmaemu.library.posing import Operand, Placement, Sizes, pose
 from mmaemu.library.recipes import RECIPES, Recipe, resolve_recipe
 from mmaemu.library.split_table import SplitTable
-from mmaemu.library.splits import Question, Workspace, checked_split_k, checked_workspace
+from mmaemu.library.splits import Question, UnsureWorkspace, Workspace, checked_split_k, checked_workspace
 from mmaemu.library.walks import Walk, tensor_core_walk
 from mmaemu.ops import arguments
 from mmaemu.ops.arguments import Description
@@ -39,6 +39,7 @@ class Request(NamedTuple):
     has_beta: bool = False
     fused_bias: bool = True
     rounded_parts: bool = True
+    plain_workspace: int | None = None
 
 
 @lru_cache(maxsize=4096, typed=True)
@@ -73,7 +74,8 @@ def plan_mm(
     split_k, workspace = checked_split_k(split_k), checked_workspace(workspace)
     rows = None if rows is None else arguments.positive_int(rows, "rows", arguments.MAX_SIDE)
 
-    call = _Call((tuple(a[1]), tuple(b[1]), c and tuple(c[1])), placements, batch, request, fmt, out, preset, rows)
+    shapes = tuple(a[1]), tuple(b[1]), c and tuple(c[1])
+    call = _Call(shapes, placements, batch, request, fmt, out, preset, rows, (addend or out).size)
     if isinstance(split_k, int) or not prod((*batch, m, n, k)):
         steps = call.given(split_k if isinstance(split_k, int) else 1)
     else:
@@ -85,8 +87,10 @@ def plan_mm(
     if arithmetic.a is TF32 or walk.positions is not None or walk.order.k < k:
         for role in "ab":
             conversions[role] = prepared(role, walk.order.k, walk.positions, rounding if arithmetic.a is TF32 else None)
-    if steps.starts_from_addend and c is not None:
+    if steps.choice.reduction == IN_PLACE and c is not None:
         addend, conversions["c"], conversions["bias"] = None, bias_in_float32, dropped
+    if steps.choice.algorithm == ONE_PRODUCT:  # a multiplication, which keeps the sign of a zero
+        conversions["c"] = lambda operands: from_number("c")(operands._replace(c=-0.0))
     scales = ["scale_a", "scale_b"] * request.has_alpha + ["scale_result"] * request.has_beta
     conversions |= {role: from_number(role) for role in scales}
     out = arithmetic.output_format(out)
@@ -96,7 +100,7 @@ def plan_mm(
 class _Steps(NamedTuple):
     walk: Walk
     epilogue: Epilogue
-    starts_from_addend: bool = False
+    choice: Choice
 
 
 @dataclass(frozen=True)
@@ -109,14 +113,15 @@ class _Call:
     out: Format
     preset: str | Preset
     rows: int | None
+    addend_size: int
 
     def given(self, parts: int) -> _Steps:
         """The library's own kernel, whatever the shape."""
         walk = Walk(Order.contiguous(self.shapes[0][-1], SPLIT_TILE_BYTES // self.fmt.size, parts), 32 // self.fmt.size)
-        addend = self._addend()[0]
-        epilogue = epilogue_for(Choice(walk.order.parts), self._sum("bias" if self._is_row() else addend), self.out)
+        addend, choice = self._addend()[0], Choice(walk.order.parts)
+        epilogue = epilogue_for(choice, self._sum("bias" if self._is_row() else addend), self.out)
         assert epilogue is not None
-        return _Steps(walk, epilogue)
+        return _Steps(walk, epilogue, choice)
 
     def chosen(self, table: str | SplitTable, workspace: Workspace, layout: str | None) -> _Steps:
         addend, through_lt = self._addend()
@@ -125,8 +130,8 @@ class _Call:
             table = "auto"
         if isinstance(table, str):
             table = "h100-1mib" if through_lt else "h100-32mib"
-        if isinstance(workspace, int) and not through_lt:  # plain cuBLAS has a workspace of its own
-            workspace = None
+        if not (through_lt or isinstance(workspace, UnsureWorkspace)):  # plain cuBLAS has a workspace of its own
+            workspace = checked_workspace(self.request.plain_workspace)
         readings = [layout] if layout or self.placements[1] else ["nt", "nn"]
         questions = [self._question(each, addend, through_lt) for each in readings]
         (choice, *others), question = [each.answer(table, workspace) for each in questions], questions[0]
@@ -143,12 +148,12 @@ class _Call:
         walk = walk or cuda_core_walk(choice, question.call, question.variant)
         epilogue = epilogue_for(choice, self._sum(addend), self.out)
         if walk is None or epilogue is None:
-            what = "order of additions" if walk is None else "way with alpha and beta"
+            what = "order of additions" if walk is None else "way with alpha, beta or an addend"
             raise NotReproducibleError(
                 f"for {question}, cuBLAS runs algorithm {choice.algorithm}, option {choice.option}, whose {what} is "
                 "not known. Pass split_k=1 for one chain"
             )
-        return _Steps(walk, epilogue, choice.reduction == IN_PLACE)
+        return _Steps(walk, epilogue, choice)
 
     def _question(self, layout: str | None, addend: Addend, through_lt: bool) -> Question:
         a, b = self._operand(0, layout), self._operand(1, layout)
@@ -190,7 +195,7 @@ class _Call:
         usable = self.request.fused_bias and not self.request.has_beta and len(self.shapes[1]) == 2 and min(k, n) > 1
         if not (usable and shape[-1:] == (n,) and prod(shape) == n):
             return "matrix", False
-        if placement and placement.strides[-1] != 1 and not placement.in_bytes:
+        if Operand.of(shape, placement, self.addend_size).strides[-1] not in (1, -1):
             return "matrix", False
         widens = self.out is FP32 and self.fmt is not TF32
         return "bias" if len(shape) == 1 and not widens else "matrix", True
@@ -202,7 +207,7 @@ class _Call:
 def _arithmetic(instruction: Arithmetic, walk: Walk) -> Arithmetic:
     if walk.block is None:
         fmt = FP32 if instruction.a is TF32 else instruction.a
-        return Arithmetic(FmaChain(16), fmt, fmt, FP32)
+        return Arithmetic(FmaChain(1 if walk.order.stretch == 1 else 16), fmt, fmt, FP32)
     step = instruction.step
     if isinstance(step, Aligned) and walk.block < min(step.block, 32 // instruction.a.size):
         return replace(instruction, step=replace(step, block=walk.block))

@@ -63,7 +63,7 @@ def gemm(
     options = call.options | {"recipe": "cublas"}  # the other recipes are those of FP8 libraries
     options = with_workspace(call.run, options, through_lt=fused or settings.prefers_lt())
     if settings.prefers_lt() and not fused:
-        options["workspace"] = settings.always_through_lt(options["workspace"])
+        options |= settings.always_through_lt(options["workspace"])
     options |= {"out_dtype": dtype, "in_format": "tf32" if a.dtype is torch.float32 else None}
     options |= {"fused_bias": fused, "rounded_parts": settings.rounds_parts(a.dtype)}
     if call.out is not None and call.out.shape == shape and _by_columns(call.out):

@@ -1,7 +1,6 @@
 """The custom operators `mmaemu::scaled_mm` and `mmaemu::scaled_mm_v2`: aten's two schemas, plus `options`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -45,8 +44,7 @@ def with_workspace(run: Run | None, options: dict[str, Any], through_lt: bool) -
         return options | {"workspace": changed}
     if through_lt or options["workspace"] != changed.size:
         return options
-    cause = f"only split_k can settle this call, since workspace= is cuBLASLt's alone and {changed.cause}"
-    return options | {"workspace": replace(changed, cause=cause)}
+    return options | {"plain_workspace": changed.size}
 
 
 def multiply_scaled(

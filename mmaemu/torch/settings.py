@@ -43,11 +43,11 @@ def prefers_lt() -> bool:
     return torch._C._get_blas_preferred_backend() == torch._C._BlasBackend.Cublaslt
 
 
-def always_through_lt(workspace: int | UnsureWorkspace | None) -> UnsureWorkspace:
-    """The workspace of a call that would usually go to plain cuBLAS."""
-    if isinstance(workspace, UnsureWorkspace):
-        return workspace
-    return _unsure(_USUAL_LT if workspace is None else workspace, "torch.backends.cuda.preferred_blas_library")
+def always_through_lt(workspace: int | UnsureWorkspace | None) -> dict[str, int | UnsureWorkspace]:
+    """The option that gives cuBLASLt's workspace to a call that would usually go to plain cuBLAS."""
+    if isinstance(workspace, int):
+        return {"plain_workspace": workspace}
+    return {"workspace": workspace or _unsure(_USUAL_LT, "torch.backends.cuda.preferred_blas_library")}
 
 
 def rounds_parts(dtype: torch.dtype) -> bool:

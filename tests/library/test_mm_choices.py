@@ -33,6 +33,7 @@ def posed(a, b, through_lt=False):
         (X[:, ::2], W.T[::2], "nn", (16, 16)),  # torch copies these
         (X[::-1], W.T, "nt", (16, 16)),
         (X[:1], W.T, "nt", (16, 16)),
+        (W, X.reshape(-1, 1)[4:4100], "nn", (16, 8)),
     ],
 )
 def test_layout_and_alignment_follow_the_strides(a, b, layout, alignment):
@@ -86,13 +87,19 @@ def test_a_stack_that_shares_b_is_one_matrix_and_rows_names_the_real_m():
     assert_bitwise_equal(wide(X[:8].reshape(2, 4, -1), np.stack([W.T] * 2)), matmul(X[:8], W.T).reshape(2, 4, -1))
 
 
+def test_a_lone_product_keeps_the_sign_of_its_zero():
+    """Attention to a single key."""
+    assert np.signbit(mm(np.ones((9, 1, 1), np.float16), -np.zeros((9, 1, 64), np.float16))).all()
+
+
 def test_a_vector_keeps_its_bias():
     assert_bitwise_equal(mm(X[0, :64], W.T[:64], W[:, 0].copy()), mm(X[:1, :64], W.T[:64], W[:, 0].copy())[0])
 
 
-def test_a_matrix_addend_meets_the_rounded_product():
+def test_any_addend_but_a_contiguous_vector_meets_the_rounded_product():
     a, b, c = X[:, :64], W.T[:64], values((80, 1024), "bf16")
-    assert_bitwise_equal(mm(a, b, c), mm(a, b) + c)
+    for addend in (c, c[:1], c[0, 0], np.repeat(c[0], 2)[::2]):
+        assert_bitwise_equal(mm(a, b, addend), mm(a, b) + addend)
 
 
 def test_the_workspace_is_that_of_calls_with_a_bias():
@@ -100,6 +107,10 @@ def test_the_workspace_is_that_of_calls_with_a_bias():
     options = {"layout": "nt", "rows": 64}
     assert_bitwise_equal(mm(x[:1], w.T, bias, **options), mm(x[:1], w.T, bias, split_k=1))
     assert_bitwise_equal(wide(x[:1], w.T, workspace=MIB, **options), wide(x[:1], w.T, split_k=2))
+    assert_bitwise_equal(mm(x[:1], w.T, bias, workspace=32 * MIB, **options), mm(x[:1], w.T, bias, split_k=2))
+    assert_bitwise_equal(
+        gemm(x[:1], w.T, plain_workspace=MIB, out_dtype="fp32", **options), wide(x[:1], w.T, split_k=1)
+    )
     with pytest.raises(NotReproducibleError, match=r"a setting.*Pass workspace="):
         wide(x[:1], w.T, workspace=UnsureWorkspace(MIB, "a setting"), **options)
 
@@ -113,7 +124,7 @@ def test_the_workspace_is_that_of_calls_with_a_bias():
         (X[:3, :60], W[:, :60].T, {}, "make the operands contiguous"),
         (X[:3, :64], W[:, :64].T, {"preset": "H100 PCIe"}, "not for preset 'H100 PCIe'"),
         (X[:6].reshape(2, 3, -1).swapaxes(0, 1), W.T, {}, "only if b requires a gradient"),
-        (ODD[:1], ODD.T, {"alpha": 3}, "way with alpha and beta is not known"),
+        (ODD[:1], ODD.T, {"alpha": 3}, "way with alpha, beta or an addend is not known"),
         (X[:3, :64], W[:, :64].T, {"alpha": 0}, "alpha = 0"),
     ],
 )

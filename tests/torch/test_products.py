@@ -199,9 +199,8 @@ def test_a_changed_workspace_must_be_stated_where_it_matters(monkeypatch):
 def test_a_stated_workspace_does_not_hide_a_change_to_plain_cublass(monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
     run = Run(encode_options(workspace=128 << 10), "matmul")
-    plain, lt = (with_workspace(run, run.options, through_lt)["workspace"] for through_lt in (False, True))
-    assert (plain.size, lt) == (128 << 10, 128 << 10)
-    assert "only split_k" in plain.cause
+    plain, lt = (with_workspace(run, run.options, through_lt) for through_lt in (False, True))
+    assert plain["plain_workspace"] == lt["workspace"] == 128 << 10
 
 
 @pytest.mark.gpu

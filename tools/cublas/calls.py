@@ -18,6 +18,7 @@ class Call:
 
     layout      A letter each for a and b: "n" if held by rows, "t" if by columns.
     addend      "", "row" for N elements, "1xN", or "matrix".
+    by_rows     Whether FP8 has a scale for each row of a and column of b.
     cancels     Whether the exact product is zero, so that every output shows the order of additions.
     gaps        Elements before a's first and after each of its lines, and then the same for b.
     covered     Whether the shipped tables promise to know this call.
@@ -36,6 +37,7 @@ class Call:
     beta: float = 1
     float32_out: bool = False
     fast: bool = False
+    by_rows: bool = False
     cancels: bool = True
     gaps: tuple[int, int, int, int] = (0, 0, 0, 0)
     covered: bool = False
@@ -52,7 +54,7 @@ class Call:
             x[..., half : 2 * half], w[..., half : 2 * half] = x[..., :half], -w[..., :half]
             x[..., 2 * half :] *= 2.0**-10
             x, w = x[..., order], w[..., order]
-        x[..., 2:3, :] = 0  # a row of zeros shows their signs
+        x[..., 2:3, :] = w[..., 5:6, :] = 0  # these show the signs of zeros
         dtype = DTYPES[self.fmt]
         a, b = (
             _placed(x.to(dtype), self.layout[0], *self.gaps[:2]),
@@ -84,8 +86,10 @@ class Call:
                 add = torch.baddbmm if self.batch else torch.addmm
                 return partial(add, c, a, b, alpha=self.alpha, beta=self.beta, **wide)
             case "scaled_mm":
-                scales = normal(()).exp(), normal(()).exp()
-                return partial(torch._scaled_mm, a, b, *scales, bias=c, out_dtype=out, use_fast_accum=self.fast)
+                scales = [normal(shape).exp() for shape in (((self.m, 1), (1, self.n)) if self.by_rows else ((), ()))]
+                return partial(
+                    torch._scaled_mm, a, b, scales[0], scales[1], bias=c, out_dtype=out, use_fast_accum=self.fast
+                )
         return self._grouped(a, b, normal)
 
     def _grouped(self, a: Tensor, b: Tensor, normal: Any) -> Callable[[], Tensor]:

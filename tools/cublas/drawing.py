@@ -48,6 +48,7 @@ class Drawing(random.Random):
         n, k = self.choice([(n, k) for n, k in wanted.ALIGNED if n % 16 == k % 16 == 0])
         wide = self.random() < 0.2
         options = {"addend": "" if wide else self._bias(), "float32_out": wide, "fast": self.random() < 0.5}
+        options["by_rows"] = not wide and self.random() < 0.2
         return self._with(operator="scaled_mm", fmt="e4m3", m=self._size(1024), n=n, k=k, covered=True, **options)
 
     def tf32(self) -> Call:

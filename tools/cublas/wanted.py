@@ -1,9 +1,11 @@
 """Which lines the shipped tables should hold, the most useful first."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import partial
-from itertools import product
+from functools import cache, partial
+from itertools import chain, product
+from math import sqrt
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,7 +50,6 @@ SHARDS = {layer for model, shards in product(models(), (2, 4, 8)) for layer in l
 ALIGNED = sorted(filter(is_aligned, {*WHOLE, *SHARDS}))
 ODD = [layer for layer in WHOLE if not is_aligned(layer)]
 GPT2 = [(hidden, 4 * hidden) for hidden in (768, 1024, 1280, 1600)]  # the layers that can split; their layout is "nn"
-HIDDEN = {model["hidden_size"] for model in models()}
 HEADS = sorted({_heads(model) for model in models() if "kv_lora_rank" not in model})
 EXPERTS = sorted({layer for model in models() if "num_experts" in model for layer in _expert_layers(model)})
 
@@ -63,7 +64,7 @@ def wanted(card: str) -> Iterator[Line]:
     yield from _attention(batches=(1, 2), length=2048)
     yield from _experts()
     yield from _weight_gradients()
-    yield from _tf32(length=1024)
+    yield from _tf32()
     yield from splits(ALIGNED, 32 * MIB, _fp8_variants()[:14])
     yield from splits(ALIGNED, 32 * MIB, [Variant.of_mm(fmt, bias=True) for fmt in HALVES])
     yield from splits(GPT2, 32 * MIB, [Variant.of_mm(fmt, bias=True, layout="nn") for fmt in HALVES])
@@ -75,9 +76,17 @@ def wanted(card: str) -> Iterator[Line]:
 
 
 def _cost(pair: Layer) -> tuple[float, Layer]:
-    """A line grows with K and shrinks with N, so this order covers the most pairs in a given time."""
+    """A line grows with K and shrinks with N. Its worth grows with the number of models that have those sizes."""
     n, k = pair
-    return min(k, 16384) ** 2 / n / (4 if HIDDEN & {n, k} else 1), pair
+    return min(k, 12288) / n / sqrt(_popularity()[n] * _popularity()[k]), pair
+
+
+@cache
+def _popularity() -> Counter[int]:
+    sizes = Counter[int]()
+    for model, shards in product(models(), (1, 2, 4, 8)):
+        sizes.update(dict.fromkeys(chain(*layers_of(model, shards)), 8 if shards == 1 else 1))
+    return sizes
 
 
 def _splits(card: str, layers: Iterable[Layer], workspace: int, variants: Iterable[Variant]) -> Iterator[Line]:
@@ -135,11 +144,13 @@ def _experts() -> Iterator[Line]:
         yield Line(32 * MIB, Variant.of_mm(fmt, layout="tt"), Shape(0, n, k, stack), 1)
 
 
-def _tf32(length: int) -> Iterator[Line]:
-    for n, k in WHOLE:
-        yield Line(32 * MIB, Variant.of_mm("tf32"), Shape(0, n, k), length)
-        yield Line(MIB, Variant.of_mm("tf32", bias=True), Shape(0, n, k), length)
-        if max(n, k) <= 6400 or not is_aligned((n, k)):  # small models are also trained in tf32; GPT-2's layout is "nn"
-            yield Line(MIB, Variant.of_mm("tf32", bias=True, layout="nn"), Shape(0, n, k), length)
-            yield Line(32 * MIB, Variant.of_mm("tf32", layout="nn"), Shape(0, k, n), length)
-            yield Line(32 * MIB, Variant.of_mm("tf32", layout="tn"), Shape(n, k, 0), MAX_TOKENS // 2, step=64)
+def _tf32() -> Iterator[Line]:
+    for (length, step), (n, k) in product(((1024, 1), (MAX_TOKENS // 2, 64)), WHOLE):
+        yield Line(32 * MIB, Variant.of_mm("tf32"), Shape(0, n, k), length, step)
+        yield Line(MIB, Variant.of_mm("tf32", bias=True), Shape(0, n, k), length, step)
+        if max(n, k) > 6400 and is_aligned((n, k)):  # only small models are trained in tf32
+            continue
+        yield Line(MIB, Variant.of_mm("tf32", bias=True, layout="nn"), Shape(0, n, k), length, step)  # as in GPT-2
+        yield Line(32 * MIB, Variant.of_mm("tf32", layout="nn"), Shape(0, k, n), length, step)
+        if step > 1:
+            yield Line(32 * MIB, Variant.of_mm("tf32", layout="tn"), Shape(n, k, 0), length, step)
