@@ -80,15 +80,13 @@ class Posed(NamedTuple):
     odd_stride: bool
 
 
-def pose(a: Operand, b: Operand, through_lt: bool) -> Posed:
-    """For two matrices, or two stacks with three axes."""
-    stacked = len(a.shape) == 3
-    if stacked and b.shape[-1] == 1:  # a stack of single columns counts as column-major, and is not transposed
-        a, b = b.transposed(), a.transposed()
+def pose(a: Operand, b: Operand, through_lt: bool, rows: int | None = None) -> Posed:
+    """For two matrices, or two stacks with three axes. `rows` stands in for a's own number."""
+    stacked, call = len(a.shape) == 3, Shape(rows or a.shape[-2], b.shape[-1], a.shape[-1], prod(a.shape[:-2]))
+    if stacked and call.n == 1:  # a stack of single columns counts as column-major, and is not transposed
+        a, b, call = b.transposed(), a.transposed(), call._replace(m=1, n=call.m)
     letters, alignments, odd = zip(*(_matrix(x, stacked, through_lt) for x in (a, b)), strict=True)
-    return Posed(
-        Shape(a.shape[-2], b.shape[-1], a.shape[-1], prod(a.shape[:-2])), "".join(letters), alignments, any(odd)
-    )
+    return Posed(call, "".join(letters), alignments, any(odd))
 
 
 def _matrix(x: Operand, stacked: bool, through_lt: bool) -> tuple[str, int, bool]:

@@ -1,5 +1,6 @@
 """Checking a call of `mm` or `gemm`, finding the kernel that cuBLAS runs for it, and planning that kernel's steps."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
@@ -13,14 +14,21 @@ from mmaemu.errors import NotReproducibleError
 from mmaemu.hardware.chips import resolve_preset
 from mmaemu.hardware.preset import Preset
 from mmaemu.library.choices import IN_PLACE, LAYOUTS, ROUNDED_PARTS, Choice, Variant
-from mmaemu.library.core_walks import ONE_PRODUCT, cuda_core_walk
+from mmaemu.library.core_walks import DOT, FEW_ROWS, ONE_PRODUCT, cuda_core_walk
 from mmaemu.library.endings import Addend, Sum, epilogue_for
 from mmaemu.library.gathering import bias_in_float32, prepared
 from mmaemu.library.planning import WIDE_FORMATS, bias_format
 from mmaemu.library.posing import Operand, Placement, Sizes, pose
 from mmaemu.library.recipes import RECIPES, Recipe, resolve_recipe
 from mmaemu.library.split_table import SplitTable
-from mmaemu.library.splits import Question, UnsureWorkspace, Workspace, checked_split_k, checked_workspace
+from mmaemu.library.splits import (
+    Question,
+    UnknownSplitError,
+    UnsureWorkspace,
+    Workspace,
+    checked_split_k,
+    checked_workspace,
+)
 from mmaemu.library.walks import Walk, tensor_core_walk
 from mmaemu.ops import arguments
 from mmaemu.ops.arguments import Description
@@ -75,7 +83,8 @@ def plan_mm(
     rows = None if rows is None else arguments.positive_int(rows, "rows", arguments.MAX_SIDE)
 
     shapes = tuple(a[1]), tuple(b[1]), c and tuple(c[1])
-    call = _Call(shapes, placements, batch, request, fmt, out, preset, rows, (addend or out).size)
+    written = out if out is fmt else FP32  # cuBLAS has no other output, so another is that one, rounded
+    call = _Call(shapes, placements, batch, request, fmt, written, preset, rows, (addend or out).size)
     if isinstance(split_k, int) or not prod((*batch, m, n, k)):
         steps = call.given(split_k if isinstance(split_k, int) else 1)
     else:
@@ -105,6 +114,8 @@ class _Steps(NamedTuple):
 
 @dataclass(frozen=True)
 class _Call:
+    """`shapes` are those of a, b and the addend."""
+
     shapes: tuple[Sizes, Sizes, Sizes | None]
     placements: Placements
     batch: Sizes
@@ -132,15 +143,10 @@ class _Call:
             table = "h100-1mib" if through_lt else "h100-32mib"
         if not (through_lt or isinstance(workspace, UnsureWorkspace)):  # plain cuBLAS has a workspace of its own
             workspace = checked_workspace(self.request.plain_workspace)
-        readings = [layout] if layout or self.placements[1] else ["nt", "nn"]
-        questions = [self._question(each, addend, through_lt) for each in readings]
-        (choice, *others), question = [each.answer(table, workspace) for each in questions], questions[0]
-        if others and (others[0] != choice or choice.algorithm):
-            raise NotReproducibleError(
-                f"cuBLAS's order for {question} depends on how b lies in memory, and Dask's and JAX's arrays do not "
-                "say. Pass layout='nt' for F.linear(a, b.T), or layout='nn' for a @ b with b held by rows"
-            )
-        if choice.parts > 1 and not layout and self._folded(self._operand(0, None)) is None and self._shares_b():
+        has_layout = bool(layout or self.placements[1])
+        question = self._question(layout if has_layout else "nt", addend, through_lt)
+        choice = question.answer(table, workspace) if has_layout else self._either(question, addend, table, workspace)
+        if choice != Choice(1) and self._shares_b() and not layout and self._folded(self._operand(0, None)) is None:
             question.refuse("torch makes a stack with these strides one matrix only if b requires a gradient")
         if choice.reduction in (IN_PLACE, ROUNDED_PARTS) and not self.request.rounded_parts:
             question.refuse("no table is for a torch that forbids reduced-precision reductions")
@@ -155,16 +161,28 @@ class _Call:
             )
         return _Steps(walk, epilogue, choice)
 
+    def _either(self, question: Question, addend: Addend, table: str | SplitTable, workspace: Workspace) -> Choice:
+        """The choice for a b that has no strides, which must be the same whether it is held by columns or by rows."""
+        other, cause = self._question("nn", addend, self._addend()[1]), "may depend"
+        choice = question.answer(table, workspace)
+        with suppress(UnknownSplitError):
+            if other.answer(table, workspace) == choice and choice.algorithm not in (FEW_ROWS, DOT):
+                return choice
+            cause = "depends"
+        raise NotReproducibleError(
+            f"cuBLAS's order for {question} {cause} on how b lies in memory, and Dask's and JAX's arrays do not "
+            "say. Pass layout='nt' for F.linear(a, b.T), or layout='nn' for a @ b with b held by rows"
+        )
+
     def _question(self, layout: str | None, addend: Addend, through_lt: bool) -> Question:
         a, b = self._operand(0, layout), self._operand(1, layout)
         if self._shares_b():
             a = self._folded(a) or self._folded(a.copied()) or a
         elif self.batch:
             a, b = (self._stacked(x) for x in (a, b))
-        call, letters, alignment, odd_stride = pose(a, b, through_lt)
-        call = call._replace(m=self.rows or call.m)
-        variant = Variant.of_mm(self.fmt.name, bias=addend == "bias", layout=letters)._replace(alignment=alignment)
-        question = Question(self.preset, call, variant if self.out is self.fmt else variant._replace(out="fp32"))
+        call, letters, alignment, odd_stride = pose(a, b, through_lt, self.rows)
+        variant = Variant.of_mm(self.fmt.name, bias=addend == "bias", layout=letters, out=self.out.name)
+        question = Question(self.preset, call, variant._replace(alignment=alignment))
         if odd_stride:
             question.refuse("no table is for these strides; make the operands contiguous")
         return question
