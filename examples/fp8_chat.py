@@ -19,7 +19,6 @@ parser.add_argument("--device", default="cpu")
 parser.add_argument("--tokens", type=int, default=48, help="the most tokens to generate")
 given = parser.parse_args()
 
-torch.set_num_threads(1)  # between operators torch's idle threads spin, on the cores that mmaemu's threads need
 tokenizer = AutoTokenizer.from_pretrained(given.model)
 model = AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.float32).to(given.device)
 convert_linears(model, given.scaling, skip="lm_head", freeze=True, preset="hopper")

@@ -28,7 +28,7 @@ def set_num_threads(count: int | None) -> None:
     if count is not None and index(count) < 1:
         raise ValueError(f"the number of threads must be at least 1, or None for the default; got {count}")
     _limit = None if count is None else index(count)
-    _default.cache_clear()
+    _forget()
 
 
 @cache
@@ -37,13 +37,24 @@ def _default() -> int:
         if not asked.strip().isdecimal() or int(asked) == 0:
             raise ValueError(f"MMAEMU_NUM_THREADS must be a positive integer; got {asked!r}")
         return int(asked)
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     with suppress(KeyError, ValueError):
-        limits.append(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
+        if (openmp := int(os.environ["OMP_NUM_THREADS"].split(",")[0])) > 0:
+            return min(openmp, usable_cores())
+    return usable_cores()
+
+
+@cache
+def usable_cores() -> int:
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     with suppress(OSError, ValueError):  # a container's share of time, as "QUOTA PERIOD" or "max PERIOD"
         limits.append(ceil_div(*map(int, CGROUP_QUOTA.read_text().split())))
     return min(limit for limit in limits if limit > 0)
 
 
+def _forget() -> None:
+    _default.cache_clear()
+    usable_cores.cache_clear()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_default.cache_clear)
+    os.register_at_fork(after_in_child=_forget)

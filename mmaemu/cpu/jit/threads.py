@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from mmaemu.arithmetic.order import ceil_div
+from mmaemu.cpu.jit import openmp
 from mmaemu.cpu.jit.records import Table
 from mmaemu.cpu.jit.tasks import Progress
 
@@ -19,8 +21,8 @@ Arrays = Sequence[Any]  # NumPy arrays, or None
 LINE = 64  # bytes in a cache line, and in the widest register
 SCRATCH_LIMIT = 192 << 20  # over all threads
 
-# Python hears signals only in its main thread, between compiled calls. Past this much work, some tens of milliseconds,
-# that thread leaves the tasks to the helpers and waits where Ctrl-C can reach it.
+# Python hears signals only in its main thread, between compiled calls. Past this much work for each thread,
+# some tens of milliseconds, it leaves the tasks to the helpers and waits where Ctrl-C can reach it.
 LONG_WORK = 1 << 30
 # How many times the caller looks for the helpers' last tasks before it sleeps: about as long as waking takes.
 PATIENCE = 1 << 17
@@ -38,8 +40,9 @@ class TaskSet:
     """
 
     def __init__(self, worker: int, settings: Table, tasks: int, threads: int, scratch_size: int, work: int) -> None:
-        self.worker, self.settings, self.scratch_size, self.work = _WORKER(worker), settings, scratch_size, work
-        self.threads = max(min(threads, tasks, SCRATCH_LIMIT // max(scratch_size, 1)), 1)
+        self.address, self.worker, self.settings, self.work = worker, _WORKER(worker), settings, work
+        self.scratch_size = max(ceil_div(scratch_size, LINE), 1) * LINE
+        self.threads = max(min(threads, tasks, SCRATCH_LIMIT // self.scratch_size), 1)
         self._progress = Progress(tasks, claimed=0, finished=0, cancelled=0)
 
     def run(self, arrays: Arrays) -> None:
@@ -48,13 +51,17 @@ class TaskSet:
     def run_at(self, words: Sequence[int], alive: Arrays) -> None:
         """`Worker.array(i)` is `words[i]`: an address within one of `alive`, or any other number."""
         progress = (ctypes.c_int64 * (len(self._progress) + len(words)))(*self._progress, *words)
-        only_waits = self.work > LONG_WORK and threading.current_thread() is threading.main_thread()
+        borrowed = min(openmp.team_size(alive), self.threads) if self.threads > 1 else 1
+        only_waits = self.work > LONG_WORK * borrowed and threading.current_thread() is threading.main_thread()
         if self.threads == 1 and not only_waits:
             self.take_part(progress, 0)
             return
         call = Call(self, progress, alive)
         try:
-            helpers = _pool.offer(call, self.threads if only_waits else self.threads - 1)
+            helpers = _pool.offer(call, self.threads if only_waits else self.threads - borrowed)
+            if borrowed > 1 and not only_waits:
+                scratch = _scratch.of_size(borrowed * self.scratch_size)
+                openmp.run(self.address, progress, self.settings.address, scratch, self.scratch_size, borrowed)
             if helpers == self.threads or not call.take_part(PATIENCE):
                 call.wait()
         except BaseException:
@@ -64,7 +71,7 @@ class TaskSet:
 
     def take_part(self, progress: "ctypes.Array[ctypes.c_int64]", patience: int) -> bool:
         """Compute tasks until none is left to claim, and say whether all are finished."""
-        return bool(self.worker(progress, self.settings.words, _scratch.of_size(self.scratch_size or LINE), patience))
+        return bool(self.worker(progress, self.settings.words, _scratch.of_size(self.scratch_size), patience))
 
 
 class Call:
