@@ -16,9 +16,10 @@ from torch import Tensor
 
 from mmaemu.arithmetic.formats import Format, as_format, dtype_name
 from mmaemu.arrays.torch_kind import torch_dtype
+from mmaemu.ops import torch_gradients
 from mmaemu.ops.arguments import accumulator_format, operand_formats
 from mmaemu.ops.quantize_blocks import BLOCK_FORMATS, Blocks
-from mmaemu.ops.tracing import EAGER
+from mmaemu.ops.tracing import DIFFERENTIABLE, EAGER
 
 LIBRARY = torch.library.Library("mmaemu", "DEF")  # type: ignore[no-untyped-call]
 _keys: dict[Any, str] = {}
@@ -66,8 +67,25 @@ def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _outline(args, tensors, leaves),
         {key: _outline(value, tensors, leaves) for key, value in kwargs.items()},
     ]
-    results = _OPERATORS[name](tensors, _call_to_text(outline, *leaves))
+    results = _apply(name, tensors, _call_to_text(outline, *leaves))
     return Blocks(*results) if name == "quantize_blocks" else results[0]
+
+
+def _apply(name: str, tensors: list[Tensor], text: str) -> Any:
+    """Only a call that may need gradients pays for autograd's wrapper. Under `vmap` a tensor does not show that."""
+    if name in DIFFERENTIABLE and torch.is_grad_enabled():
+        transformed = torch._C._are_functorch_transforms_active()
+        if transformed and not torch.compiler.is_dynamo_compiling() and _under_func_grad():
+            return [torch_gradients.call(name, (), _arguments(name, tensors, text).arguments)]
+        if transformed or any(each.requires_grad for each in tensors):
+            return _WITH_GRADIENTS[name](tensors, text)
+    return _OPERATORS[name]([each.detach() for each in tensors], text)
+
+
+def _under_func_grad() -> bool:
+    """`torch.func.grad` takes an autograd function, but not an operator's own rule."""
+    functorch = torch._C._functorch
+    return any(level.key() == functorch.TransformType.Grad for level in functorch.get_interpreter_stack())
 
 
 def _outline(value: Any, tensors: list[Tensor], leaves: list[Any]) -> Any:
@@ -75,7 +93,7 @@ def _outline(value: Any, tensors: list[Tensor], leaves: list[Any]) -> Any:
     if isinstance(value, tuple | list):
         return [_outline(each, tensors, leaves) for each in value]
     if isinstance(value, Tensor):
-        tensors.append(value.detach())
+        tensors.append(value)
         return len(tensors) - 1
     leaves.append(_as_constant(value))
     return -len(leaves)
@@ -93,7 +111,7 @@ def _call_to_text(outline: Any, *leaves: Any) -> str:
     return to_text([outline, leaves])
 
 
-def _arguments(name: str, tensors: list[Tensor], text: str) -> inspect.BoundArguments:
+def _arguments(name: str, tensors: list[Any], text: str) -> inspect.BoundArguments:
     (args, kwargs), leaves = from_text(text)
 
     def filled(item: Any) -> Any:
@@ -165,6 +183,30 @@ def _define_call(name: str, describe: Callable[..., list[Tensor]], operator_name
     return operator
 
 
+def _save(ctx: Any, inputs: tuple[list[Tensor], str], output: Any) -> None:
+    ctx.save_for_backward(*inputs[0])
+    ctx.text = inputs[1]
+
+
+def _backward(name: str, ctx: Any, gradient: list[Tensor]) -> tuple[list[Tensor | None], None]:
+    tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[0]
+    places, options = torch_gradients.operands_of(name, _arguments(name, list(range(len(tensors))), ctx.text).arguments)
+    operands = [None if place is None else tensors[place] for place in places]
+    wanted = [place is not None and needed[place] for place in places]
+    by_place = dict(zip(places, torch_gradients.gradients(name, operands, wanted, options, gradient[0]), strict=True))
+    return [by_place.get(place) for place in range(len(tensors))], None
+
+
+def _define_differentiable(name: str, describe: Callable[..., list[Tensor]]) -> Any:
+    operator = _define_call(name, describe, f"differentiable_{name}")
+    torch.library.register_autograd(operator, partial(_backward, name), setup_context=_save, lib=LIBRARY)
+    return operator
+
+
+_WITH_GRADIENTS = {
+    "matmul": _define_differentiable("matmul", _matmul),
+    "mm": _define_differentiable("mm", _library_call),
+}
 _OPERATORS = {
     "matmul": _define_call("matmul", _matmul),
     "mm": _define_call("mm", _library_call),

@@ -1,4 +1,4 @@
-"""Letting torch's tracers see a public call as one operator. They cannot follow it into NumPy or a kernel."""
+"""Letting torch's tracers and autograd see a public call as one operator. They cannot follow it into a backend."""
 
 import sys
 from collections.abc import Callable
@@ -8,12 +8,14 @@ from typing import Any, TypeVar, cast
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 EAGER: dict[str, Callable[..., Any]] = {}
+PUBLIC: dict[str, Callable[..., Any]] = {}
+DIFFERENTIABLE = ("matmul", "mm")
 
 
 def traceable(function: Function) -> Function:
     """For a function that torch_operators.py describes, whose first argument is an array."""
     name, first = function.__name__, function.__code__.co_varnames[0]
-    EAGER[name] = function
+    EAGER[name], differentiable = function, name in DIFFERENTIABLE
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -23,12 +25,17 @@ def traceable(function: Function) -> Function:
         if not isinstance(array, torch.Tensor):  # dynamo would take NumPy's arrays for its own
             eager = torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function
             return eager(*args, **kwargs)
-        if not _is_traced(torch, array):
-            return function(*args, **kwargs)
-        from mmaemu.ops import torch_operators
+        if _is_traced(torch, array):
+            from mmaemu.ops import torch_operators
 
-        return torch_operators.call(name, args, kwargs)
+            return torch_operators.call(name, args, kwargs)
+        if differentiable and torch._C._any_requires_grad(*args, **kwargs) and torch.is_grad_enabled():
+            from mmaemu.ops import torch_gradients
 
+            return torch_gradients.call(name, args, kwargs)
+        return function(*args, **kwargs)
+
+    PUBLIC[name] = call
     return cast(Function, call)
 
 
