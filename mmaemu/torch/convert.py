@@ -1,14 +1,22 @@
-"""`convert_linears`: turning a model's linear layers into FP8 ones."""
+"""`convert_linears`: turning a model's linear layers and experts into FP8 ones."""
 
+import re
+import warnings
+from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from torch import nn
 
-from mmaemu.torch.linear import Fp8Linear
+from mmaemu.torch.experts import as_fp8_experts, is_experts
+from mmaemu.torch.fp8_module import Fp8Module, checked_settings
+from mmaemu.torch.linear import Fp8Linear, as_fp8_linear, is_linear
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_NO_MATMUL = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, Fp8Module)
+_ADDED = re.compile("bias|embed|token|^pos")  # in the names of parameters that are looked up or added
 
 
 def convert_linears(
@@ -16,8 +24,8 @@ def convert_linears(
 ) -> Model:
     """Make every `nn.Linear` in `model` an `Fp8Linear`, in place, and return the model.
 
-    The layers keep their identity, parameters and hooks. Subclasses of `nn.Linear` may compute something else and
-    are left as they are.
+    transformers' stacked experts and `Conv1D` layers are converted too. All keep their identity, parameters and hooks.
+    A warning names any other weight matrix, such as a router's or that of a subclass of `nn.Linear`.
 
     skip     Names of layers, or of modules that hold them, to leave alone. Shell patterns such as "*.gate" work.
     freeze   For inference: quantise the weights now and keep only their FP8 form.
@@ -25,18 +33,19 @@ def convert_linears(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    template = Fp8Linear(1, 1, device="meta", scaling=scaling, **options)
-    settings = {name: getattr(template, name) for name in vars(template).keys() - vars(nn.Linear(1, 1, device="meta"))}
-    for layer in _chosen_layers(model, [skip] if isinstance(skip, str) else list(skip)):
-        layer.__class__ = Fp8Linear
-        vars(layer).update(settings)
+    settings = checked_settings(scaling, **options)
+    skipped = _skipped(model, [skip] if isinstance(skip, str) else list(skip))
+    chosen = _chosen_layers(model, skipped)
+    _warn_of_the_rest(model, chosen, skipped)
+    for layer in chosen:
+        converted = as_fp8_linear(layer, settings) if is_linear(layer) else as_fp8_experts(layer, settings)
         if freeze:
-            layer.freeze()
+            converted.freeze()
     _leave_fused_paths(model)
     return model
 
 
-def _chosen_layers(model: nn.Module, skip: list[str]) -> list[Any]:
+def _skipped(model: nn.Module, skip: list[str]) -> set[nn.Module]:
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped: set[nn.Module] = set()
     for pattern in skip:
@@ -44,16 +53,41 @@ def _chosen_layers(model: nn.Module, skip: list[str]) -> list[Any]:
         if not matches:
             raise ValueError(f"skip pattern {pattern!r} matches no module; use the names in model.named_modules()")
         skipped.update(inner for module in matches for inner in module.modules())
-    chosen = {name: module for name, module in modules.items() if type(module) is nn.Linear and module not in skipped}
+    return skipped
+
+
+def _chosen_layers(model: nn.Module, skipped: set[nn.Module]) -> list[nn.Module]:
+    modules = ((name, module) for name, module in model.named_modules() if module not in skipped)
+    chosen = {name: module for name, module in modules if is_linear(module) or is_experts(module)}
     if not chosen:
         raise ValueError("the model has no nn.Linear left to convert; subclasses and skipped layers are not converted")
     for name, layer in chosen.items():
-        if "forward" in vars(layer) or layer.weight.is_meta:
+        if "forward" in vars(layer) or any(weight.is_meta for weight in layer.parameters()):
             raise ValueError(
                 f"layer {name!r} is offloaded or has its forward method replaced, as by accelerate's device_map; "
                 "convert the model after loading its weights and before dispatching it"
             )
-    return list(dict.fromkeys(chosen.values()))
+    return list(chosen.values())
+
+
+def _warn_of_the_rest(model: nn.Module, chosen: list[nn.Module], skipped: set[nn.Module]) -> None:
+    left: Counter[str] = Counter()
+    total, accounted_for = 0, {*chosen, *skipped}
+    for path, module in model.named_modules():
+        for name, weight in () if isinstance(module, _NO_MATMUL) else module.named_parameters(path, recurse=False):
+            if nn.parameter.is_lazy(weight) or _ADDED.search(name.rpartition(".")[2]):
+                continue
+            size = weight.numel() if sum(length > 1 for length in weight.shape) > 1 else 0
+            total += size
+            if size and module not in accounted_for:
+                left[".".join("*" if part.isdigit() else part for part in name.split("."))] += size
+    if left:
+        warnings.warn(
+            f"convert_linears left {100 * left.total() / total:.3g}% of the matmul weights as they are: "
+            f"{', '.join(name for name, _ in left.most_common())}. It converts nn.Linear itself, and transformers' "
+            "experts and Conv1D. Name the other modules in skip= to leave them without this warning",
+            stacklevel=3,
+        )
 
 
 def _leave_fused_paths(model: nn.Module) -> None:

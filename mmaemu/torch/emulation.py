@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from mmaemu.hardware.preset import Preset
-from mmaemu.torch import compiling, rerouting
+from mmaemu.torch import compiling, rerouting, torchao_support
 from mmaemu.torch.blocks import Entry, Run, active_run, host_of
 from mmaemu.torch.operators import never_compiled
 from mmaemu.torch.options import encode_options
@@ -167,6 +167,7 @@ class _Stay(Entry):
     @never_compiled
     def __enter__(self) -> None:
         rerouting.install(self.run.ops)
+        torchao_support.waive_hardware_checks()
         if "TRITON_INTERPRET" in os.environ or "triton.runtime.interpreter" in sys.modules:
             _reroute_triton()
         if self.run.ops == "all":

@@ -21,8 +21,27 @@ class LayerScaling(NamedTuple):
 SCALINGS = {
     "tensor": LayerScaling("tensor", "tensor", 16, "tensor"),
     "row": LayerScaling("row", "row", 16, "row"),
+    "channel": LayerScaling("tensor", "row", 16, "row"),
     "block": LayerScaling("1x128", "128x128", BLOCK, "1x128,128x128"),
 }
+
+
+class Scaled(NamedTuple):
+    """A matrix in FP8, the float32 scales that multiply it back, and what shares one scale."""
+
+    codes: Tensor
+    scale: Tensor
+    group: str
+
+    def values(self, dtype: torch.dtype) -> Tensor:
+        return from_fp8(self.codes, self.scale, self.group, dtype)
+
+
+def scaled(matrix: Tensor, group: str, dtype: torch.dtype, static_scale: Tensor | None = None) -> Scaled:
+    if static_scale is not None:
+        return Scaled(to_fp8_with(matrix, static_scale, dtype), static_scale, group)
+    codes, scale = to_fp8(matrix, group, dtype)
+    return Scaled(codes, scale, group)
 
 
 def padded(x: Tensor, row_multiple: int, column_multiple: int) -> Tensor:
@@ -50,6 +69,12 @@ def _to_fp8(x: Tensor, group: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (codes, scale) if groups is x else (codes.view(x.shape), scale.view(_scale_shape(x, group)))
 
 
+def _to_fp8_with(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """With a scale that was fixed beforehand, values may be out of range. They saturate."""
+    largest = torch.finfo(dtype).max
+    return (x.float().contiguous() / scale).clamp_(-largest, largest).to(dtype)
+
+
 def _empty_fp8(x: Tensor, group: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(_scale_shape(x, group), dtype=torch.float32)
 
@@ -74,6 +99,11 @@ def _from_fp8(codes: Tensor, scale: Tensor, group: str, dtype: torch.dtype) -> T
 
 # As operators they are opaque to inductor, which would round differently and cannot cast FP8 on GPUs without it.
 to_fp8 = define("to_fp8(Tensor x, str group, ScalarType dtype) -> (Tensor, Tensor)", _to_fp8, _empty_fp8)
+to_fp8_with = define(
+    "to_fp8_with(Tensor x, Tensor scale, ScalarType dtype) -> Tensor",
+    _to_fp8_with,
+    lambda x, scale, dtype: x.new_empty(x.shape, dtype=dtype),
+)
 from_fp8 = define(
     "from_fp8(Tensor codes, Tensor scale, str group, ScalarType dtype) -> Tensor",
     _from_fp8,

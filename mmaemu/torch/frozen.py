@@ -1,7 +1,7 @@
 """The format of a frozen layer's state dict.
 
 Version 1 holds `weight_codes` and `weight_scale`. Version 2 adds `weight_format`, the text "2 DTYPE SCALING" as a
-tensor of bytes, because safetensors keeps nothing of a state dict but its tensors.
+tensor of bytes, because safetensors keeps nothing of a state dict but its tensors. It may also hold `input_scale`.
 """
 
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 FORMAT = "weight_format"
+INPUT_SCALE = "input_scale"
 _VERSION = "2"
 _BY_LARGEST_CODE = {0x7E: "float8_e4m3fn", 0x7F: "float8_e4m3fnuz"}
 
@@ -28,6 +29,8 @@ def check_saved(state: dict[str, Any], prefix: str, dtype: torch.dtype, scaling:
         or getattr(state.get(f"{prefix}weight_scale"), "dtype", None) is not torch.int32
     ):
         return f"{where} must be uint8, with an int32 weight_scale beside it; load them without casting"
+    if prefix + INPUT_SCALE in state and state[prefix + INPUT_SCALE].dtype is not torch.int32:
+        return f"{prefix}{INPUT_SCALE} must be int32; load it without casting"
     if mark is None:  # torch's own check of the shapes tells the scalings apart
         saved = [_dtype_of(state[where], state[f"{prefix}weight_scale"]) or _name(dtype), scaling]
     else:

@@ -67,10 +67,10 @@ def decode_options(options: str) -> dict[str, Any]:
         ) from None
 
 
-def require_call(options: str, dtype: torch.dtype, layout: str) -> None:
+def require_call(options: str, dtypes: tuple[torch.dtype, torch.dtype], layout: str) -> None:
     """Refuse options under which a layer's every call would fail, before anything is changed for it."""
-    decoded, fmt = decode_options(options), as_format(dtype)
+    decoded = decode_options(options)
     if "preset" in decoded:
-        instruction(resolve_preset(decoded["preset"]), fmt, fmt)
+        instruction(resolve_preset(decoded["preset"]), as_format(dtypes[0]), as_format(dtypes[1]))
     if "recipe" in decoded:
         resolve_recipe(decoded["recipe"]).require_layout(layout)

@@ -24,7 +24,7 @@ def install(preset: str | Preset = "hopper", **options: Any) -> None:
     from mmaemu.transformer_engine import linear, recipe, vortex_support
 
     encoded = encode_options(preset, **{"recipe": "te", **options})
-    require_call(encoded, torch.float8_e4m3fn, "tensor")
+    require_call(encoded, (torch.float8_e4m3fn, torch.float8_e4m3fn), "tensor")
     if getattr(sys.modules.get("transformer_engine.pytorch"), "Linear", None) is not linear.Linear:
         if loaded := [name for name in _TOO_LATE if sys.modules.get(name)]:
             raise RuntimeError(

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from mmaemu.library import scaled_mm
-from mmaemu.torch.linear import Scaled, StraightThrough
+from mmaemu.torch.fp8_products import StraightThrough
+from mmaemu.torch.fp8_scaling import Scaled
 from mmaemu.torch.options import decode_options
 from mmaemu.transformer_engine.recipe import DelayedScaling, Format
 from mmaemu.transformer_engine.saved_state import read_state, write_state

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from tests.support import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.md")])
-OPTIONAL = {"cupy", "dask", "distributed", "jax", "matplotlib", "torch", "transformers", "triton"}
+OPTIONAL = {"cupy", "dask", "distributed", "jax", "matplotlib", "torch", "torchao", "transformers", "triton"}
 
 
 def tokens(page):

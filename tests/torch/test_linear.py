@@ -25,14 +25,14 @@ def seeded():
     torch.compiler.reset()
 
 
-def scaled(matrix, rows, columns):
+def scaled(matrix, rows, columns, fmt="e4m3"):
     """FP8 values, scales and the values that they stand for, one group at a time in NumPy."""
     x = matrix.detach().float().cpu().numpy()
     tops, lefts = range(0, x.shape[0], rows), range(0, x.shape[1], columns)
     largest = np.array([[np.abs(x[i : i + rows, j : j + columns]).max() for j in lefts] for i in tops])
-    scale = largest * np.float32(1 / 448)
+    scale = largest * np.float32(1 / {"e4m3": 448, "e5m2": 57344}[fmt])
     spread = scale[np.arange(x.shape[0]) // rows][:, np.arange(x.shape[1]) // columns]
-    codes = mmaemu.quantize(torch.from_numpy(x / spread), "e4m3")
+    codes = mmaemu.quantize(torch.from_numpy(x / spread), fmt)
     return codes, torch.from_numpy(scale), codes.float() * torch.from_numpy(spread)
 
 
@@ -48,10 +48,39 @@ def test_forward_is_one_library_call_on_ragged_sizes(scaling, device, dtype):
     assert_bitwise_equal(layer.freeze()(x), want.view(2, 3, 140))
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @scalings
-def test_backward_is_straight_through(scaling):
-    layer, x = Fp8Linear(200, 140, scaling=scaling), torch.randn(5, 200, requires_grad=True)
-    gradient = torch.randn(5, 140)
+@pytest.mark.parametrize(("fmt", "preset", "tokens"), [("e4m3", "ada", 5), ("e5m2", "hopper", 150)])
+def test_backward_is_two_library_calls_on_the_forward_blocks_preset(scaling, fmt, preset, tokens, device):
+    layer = Fp8Linear(200, 140, device=device, scaling=scaling, gradients=fmt)
+    x, gradient = torch.randn(tokens, 200, device=device, requires_grad=True), torch.randn(tokens, 140, device=device)
+    with mmaemu.emulate(preset, split_k=1):
+        y = layer(x)
+    y.mul_(1).backward(gradient)
+
+    def product(left, right, group, layout):
+        (a, scale_a, _), (b, scale_b, _) = scaled(left, *GROUPS[scaling][0], fmt), scaled(right, *group)
+        options = {"preset": preset, "split_k": 1, "scaling": layout if scaling == "block" else scaling}
+        return mmaemu.scaled_mm(a, b.t(), scale_a, scale_b.t(), out_dtype=torch.float32, **options)
+
+    assert_bitwise_equal(x.grad, product(gradient, layer.weight.t(), GROUPS[scaling][1], "1x128,128x128"))
+    assert_bitwise_equal(layer.weight.grad, product(gradient.t(), x.t(), GROUPS[scaling][0], "1x128,1x128"))
+    (through_frozen,) = torch.autograd.grad(layer.freeze()(x), x, gradient)
+    assert (through_frozen - x.grad).norm() < 0.06 * x.grad.norm()
+
+
+@scalings
+@pytest.mark.parametrize(("tokens", "outputs"), [(40_001, 16), (3, 50_257), (0, 16)])
+def test_backward_takes_any_count_of_tokens_and_outputs(scaling, tokens, outputs):
+    layer, x = Fp8Linear(16, outputs, scaling=scaling, gradients="e5m2"), torch.ones(tokens, 16, requires_grad=True)
+    layer(x).sum().backward()
+    torch.testing.assert_close(layer.weight.grad, torch.full((outputs, 16), float(tokens)), rtol=0.01, atol=0)
+
+
+@scalings
+def test_straight_through_gradients(scaling):
+    layer = Fp8Linear(200, 140, scaling=scaling, gradients="straight-through")
+    x, gradient = torch.randn(5, 200, requires_grad=True), torch.randn(5, 140)
     layer(x).mul_(1).backward(gradient)
     torch.testing.assert_close(x.grad, gradient @ scaled(layer.weight, *GROUPS[scaling][1])[2])
     torch.testing.assert_close(layer.weight.grad, gradient.t() @ scaled(x, *GROUPS[scaling][0])[2])
@@ -100,12 +129,18 @@ def test_unset_accumulation_follows_the_recipe():
 @scalings
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(("m", "k", "n"), [(1, 640, 256), (70, 200, 140)])
-def test_equals_a_real_hopper(scaling, dtype, m, k, n):
-    if "H100" not in torch.cuda.get_device_name():
-        pytest.skip("torch's own matmul is the oracle only on an H100")
+@pytest.mark.parametrize("gradients", ["e4m3", "e5m2"])
+def test_equals_a_real_hopper(scaling, dtype, m, k, n, gradients):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("torch's own matmul is the oracle only on a Hopper")
     plain, x = nn.Linear(k, n, device="cuda", dtype=dtype), torch.randn(m, k, device="cuda", dtype=dtype)
-    want = convert_linears(copy.deepcopy(plain), scaling, native=True)(x)
-    assert_bitwise_equal(convert_linears(plain, scaling)(x), want)
+    results = []
+    for native in (True, False):
+        layer = convert_linears(copy.deepcopy(plain), scaling, native=native, gradients=gradients)
+        y = layer(x.requires_grad_())
+        results.append([y, *torch.autograd.grad(y, [x, layer.weight], y.detach())])
+    for want, got in zip(*results, strict=True):
+        assert_bitwise_equal(got, want)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +156,7 @@ def test_compiles_with_its_backward(scaling, native, device, backend):
             got, want = compiled(x), layer(x)
             assert_bitwise_equal(got, want)
             gradients = (torch.autograd.grad(y, [x, layer.weight], want.detach()) for y in (got, want))
-            torch.testing.assert_close(*gradients)
+            torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
 @scalings
@@ -185,7 +220,9 @@ def test_torchs_encoder_really_calls_the_layers():
     x, mask = torch.randn(1, 4, 16), torch.zeros(1, 4, dtype=torch.bool)
     with torch.no_grad():
         before = model(x)
-        assert (convert_linears(model)(x, src_key_padding_mask=mask) - before).abs().max() > 1e-3
+        with pytest.warns(UserWarning, match=r"left 50% .*self_attn.in_proj_weight, .*self_attn.out_proj.weight"):
+            convert_linears(model)
+        assert (model(x, src_key_padding_mask=mask) - before).abs().max() > 1e-3
 
 
 @pytest.mark.parametrize(
@@ -193,6 +230,7 @@ def test_torchs_encoder_really_calls_the_layers():
     [
         ({"scaling": "rows"}, "unknown scaling"),
         ({"scaling": "block", "use_fast_accum": True}, "use_fast_accum"),
+        ({"gradients": "bf16"}, "gradients must be"),
         ({"native": True, "preset": "ada"}, "takes no preset"),
         ({"preset": "h101"}, "unknown preset"),
         ({"preset": "cdna2", "freeze": True}, "cannot multiply e4m3"),
