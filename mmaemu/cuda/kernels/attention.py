@@ -62,7 +62,7 @@ class NativeShape(NamedTuple):
 
     @classmethod
     def of(cls, plan: AttentionPlan, instruction: Any) -> "NativeShape":
-        dim, value_dim = (ceil_div(width, 32) * 32 for width in (plan.sizes.dim, plan.sizes.value_dim))
+        dim, value_dim = (ceil_div(width, 64) * 64 for width in (plan.sizes.dim, plan.sizes.value_dim))
         return cls(dim, value_dim, plan.walk.tile, instruction)
 
     @property

@@ -9,25 +9,26 @@
 constexpr int kThreads = 2 * kRows, kRowsTogether = kWgmma ? 64 : 16;
 static_assert(!(kWgmma && kRestarts), "kernels whose chains restart use the half instruction");
 
-// Lines of codes, as matrices of 8 lines x 1 chunk, which is how both ldmatrix and wgmma read them.
+// Lines of codes, in slabs with 128 bytes of each, in the layout that wgmma calls the 128-byte swizzle. It also keeps
+// ldmatrix clear of bank conflicts.
 template <int kLines, int kWidth> struct Staged {
   static constexpr int kChunks = kWidth / 8;
-  uint4 chunks[kLines * kChunks];
+  uint4 chunks[kChunks / 8][kLines][8];
 
-  INLINE const uint4* at(u32 line, u32 chunk) const { return &chunks[(line / 8 * kChunks + chunk) * 8 + line % 8]; }
+  INLINE uint4* at(u32 line, u32 chunk) { return &chunks[chunk / 8][line][(chunk ^ line) % 8]; }
 
-  // For wgmma, with K running along the lines or else across them.
+  // For wgmma, from a multiple of 8 lines, with K running along the lines or else across them.
   INLINE u64 operand(u32 line, u32 chunk, bool along) const {
-    return descriptor(units_of(at(line, chunk)), along ? 8 : 8 * kChunks, along ? 8 * kChunks : 8, kNoSwizzle);
+    return descriptor(units_of(&chunks[chunk / 8][line][chunk % 8]), along ? 1 : 8 * kLines, 64, kSwizzle128);
   }
 
   // All but the first `width` codes of the first `lines` lines are zeros.
   template <class Start> INLINE void fetch(Start start_of, i64 stride, int lines, int width, bool in_chunks) {
-    static_assert(kLines * kChunks % kThreads == 0, "threads take equal shares");
+    static_assert(kChunks % 8 == 0 && 8 * kLines % kThreads == 0, "threads take equal shares");
     const auto each_chunk = [&](u32 turn, auto visit) {
-      const u32 matrix = turn * (kThreads / 8) + threadIdx.x / 8;
-      visit(chunks[turn * kThreads + threadIdx.x], int(matrix / kChunks * 8 + threadIdx.x % 8),
-            int(matrix % kChunks * 8));
+      constexpr u32 kLinesAtOnce = kThreads / 8, kTurns = kLines / kLinesAtOnce;
+      const u32 line = turn % kTurns * kLinesAtOnce + threadIdx.x / 8, chunk = turn / kTurns * 8 + threadIdx.x % 8;
+      visit(*at(line, chunk), int(line), int(8 * chunk));
     };
     if (in_chunks) {
       EACH(turn, kLines * kChunks / kThreads)
