@@ -19,7 +19,7 @@ from mmaemu.plans.attention import AttentionPlan, MaskKind
 
 STATE_BYTES = 64  # a Row of softmax.cuh for each lane
 PART_BYTES = 12  # a Part of attention_finish.cu
-NATIVE_ROWS = 128
+NATIVE_ROWS = 64
 
 _WALK = Struct(
     "KeyWalk",
