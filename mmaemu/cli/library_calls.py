@@ -15,7 +15,7 @@ _CHOOSING = ("recipe", "scale_a", "scale_b", "bias")
 _ONLY_SCALED = ("scale_a", "scale_b", "scale_result", "block_scales", "scale_format", "scaling", "swizzled")
 _OF_ANY_LIBRARY = ("out_format", "workspace", "split_table", "rows")
 _ONLY_LIBRARY = (*_OF_ANY_LIBRARY, "layout", "fast_accum", "scale_result", "scaling", "swizzled")
-_ONLY_MATMUL = ("c", "acc", "promote_every")
+_ONLY_MATMUL = ("c", "acc", "promote_every", "sparse")
 
 
 def is_library_call(options: Namespace) -> bool:

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 import numpy as np
 
-from mmaemu.arithmetic.formats import BY_DTYPE, E5M2, FP32, INPUT_FORMATS, Format, as_format
+from mmaemu.arithmetic.formats import BY_DTYPE, E5M2, FP32, FP64, INPUT_FORMATS, UNIT_INPUTS, Format, as_format
 from mmaemu.arrays.host import Array, codes_of
 from mmaemu.cli.containers import read
 from mmaemu.ops.product import Product
@@ -84,11 +84,11 @@ class Inputs:
     def _operand(self, role: str, own_format: str | None) -> tuple[Array, Format]:
         named, flag = own_format or self.options.format, f"--format or --{role}-format"
         wanted = as_format(named) if named else None
-        if wanted not in (None, *INPUT_FORMATS):
-            raise ValueError(f"{flag} cannot be {wanted}; choose from {', '.join(map(str, INPUT_FORMATS))}")
+        if wanted not in (None, *UNIT_INPUTS):
+            raise ValueError(f"{flag} cannot be {wanted}; choose from {', '.join(map(str, UNIT_INPUTS))}")
         array = self.load(role, named, flag)
         fmt = wanted or BY_DTYPE[array.dtype.name]
-        if fmt not in INPUT_FORMATS:
+        if wanted is None and fmt not in INPUT_FORMATS:
             raise ValueError(
                 f"{self._what(role)} holds {self.stored[role].array.dtype.name}, which tensor cores do not multiply; "
                 f"name the format of its values with {flag} (such as e4m3, bf16 or tf32), and add --quantize if they "
@@ -158,7 +158,7 @@ def converted(array: Array, fmt: Format, what: str, flag: str | None, rounding: 
     """`rounding` is None where it cannot be asked for."""
     if array.dtype == fmt.dtype and not (rounding and fmt.ignored_bits):
         return array
-    if rounding:
+    if rounding and fmt != FP64:
         return quantize(array, fmt)
     with np.errstate(all="ignore"):
         values = array.astype(np.float64 if array.itemsize == 8 else FP32.dtype)

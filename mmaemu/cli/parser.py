@@ -28,6 +28,7 @@ def build_parser() -> ArgumentParser:
     _operands(matmul)
     matmul.add_argument("-o", "--output", required=True, help="the .npy, .npz or .safetensors file to write")
     _order(matmul, _parts)
+    matmul.add_argument("--sparse", action="store_const", const=True, help="use the 2:4 sparse instruction")
     library = _library(matmul, "--recipe, a scale or a bias makes it a call of scaled_mm or, for wider operands, mm")
     library.add_argument("--recipe", help="cublas (the default), te, deepgemm, vllm, rtx4060 or rtx4060-pairwise")
     library.add_argument("--out-format", "--out-dtype", metavar="FORMAT", help="the result's (default: that of a)")
@@ -131,7 +132,7 @@ def _library(parser: ArgumentParser, description: str) -> _ArgumentGroup:
 
 def _order(parser: ArgumentParser, parts: Callable[[str], int | str]) -> None:
     parser.add_argument("--preset", default="hopper", help="a preset or a card (default: hopper)")
-    parser.add_argument("--acc", "--acc-dtype", help="the accumulator: fp32 (the default) or fp16")
+    parser.add_argument("--acc", "--acc-dtype", help="the accumulator: fp32 (the default), fp16 or fp64")
     parser.add_argument("--promote-every", type=int, metavar="N", help="add each N of K to a float32 total")
     parser.add_argument(
         "--split-k", type=parts, metavar="PARTS", help="cut K into parts (default: 1; for a library, auto)"

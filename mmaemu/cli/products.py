@@ -18,7 +18,8 @@ def matmul(options: Namespace) -> int:
     if library_calls.is_library_call(options):
         result = np.asarray(library_calls.multiply(Inputs(options)))
     else:
-        result = np.asarray(_product(options).compute(**_order(options), backend=options.backend))
+        chosen = _order(options) | {"sparse": bool(options.sparse), "backend": options.backend}
+        result = np.asarray(_product(options).compute(**chosen))
     containers.write(options.output, result)
     digest = hashlib.sha256(result.tobytes()).hexdigest()
     if options.json:

@@ -14,7 +14,7 @@ import numpy as np
 from mmaemu.arithmetic.formats import FORMATS, Format
 from mmaemu.arrays.host import Array, codes_of
 from mmaemu.conformance.checks import Check
-from mmaemu.cuda.instructions import is_sparse
+from mmaemu.cuda.instructions import is_sparse, model_of
 from mmaemu.hardware.chips import PRESETS, resolve_preset
 from mmaemu.ops.product import Product
 from mmaemu.runtime.files import written_whole
@@ -40,7 +40,8 @@ class Sample:
 
     def replay(self, check: Check) -> None:
         product = Product(self.a, self.b, self.c, in_format=self.formats[:2])
-        options = {"preset": check.against, "acc_dtype": self.d.dtype, "sparse": is_sparse(self.instruction)}
+        preset = model_of(self.instruction, resolve_preset(check.against), self.formats[0])
+        options = {"preset": preset, "acc_dtype": self.d.dtype, "sparse": is_sparse(self.instruction)}
         want = product.compute(**options, backend="reference")
         check.compare(self.d, want, self.generators)
 

@@ -7,6 +7,7 @@ from itertools import product
 from mmaemu.arithmetic.formats import FORMATS, FP16, FP32, FP64, Format
 from mmaemu.arithmetic.steps import Aligned, Arithmetic
 from mmaemu.hardware.chips import PRESETS
+from mmaemu.hardware.preset import Preset
 
 INSTRUCTION_BYTES = 32  # along K
 
@@ -21,6 +22,7 @@ _GENERATIONS = {
 }
 # Those that no kernel of ours multiplies with, but that `mmaemu conform` checks.
 _OTHERS = {90: {"wmma": "hopper-wmma", "wgmma.sp": "hopper", "mma.sp": "hopper-mma-sync"}}
+_SHORT = ".short"
 _PTX_TYPES = {"fp16": "f16", "fp32": "f32", "fp64": "f64"}
 
 
@@ -45,7 +47,9 @@ class Instruction:
 
     @property
     def arithmetic(self) -> Arithmetic:
-        arithmetic = PRESETS[self.preset].arithmetic(self.a, self.b, self.acc, sparse=self.sparse)
+        arithmetic = model_of(self.name, PRESETS[self.preset], self.a).arithmetic(
+            self.a, self.b, self.acc, sparse=self.sparse
+        )
         assert arithmetic is not None
         return arithmetic
 
@@ -66,12 +70,22 @@ def every_instruction(arch: int) -> tuple[Instruction, ...]:
                 if arch >= max(map(_first_arch, (a, b))) and (a != FP64 or name == "mma.sync"):
                     found.append(Instruction(name, preset, a, b, FORMATS[unit.acc], k))
     if arch == 90:
+        wide = [each for each in found if each.name.startswith("mma") and each.a.size in (2, 4)]
+        found += [replace(each, name=each.name + _SHORT, k=each.k // 2) for each in wide]
         found += [Instruction(f"mma.sync.k{k}", "hopper", FP64, FP64, FP64, k) for k in (8, 16)]
     return tuple(dict.fromkeys(found))
 
 
 def is_sparse(name: str) -> bool:
-    return name.endswith(".sp")
+    return "sp" in name.split(".")
+
+
+def model_of(name: str, preset: Preset, fmt: Format) -> Preset:
+    """A short instruction takes half as much of K as the one that presets describe, and its block ends with it."""
+    if not name.endswith(_SHORT):
+        return preset
+    unit = next(unit for unit in preset.units if fmt.name in unit.inputs)
+    return preset.vary(fmt, block=min(unit.step.block, INSTRUCTION_BYTES // 2 // fmt.size))
 
 
 def _generation(arch: int) -> dict[str, str]:

@@ -334,3 +334,13 @@ def test_a_widened_output_gets_the_flag_that_settles_it(run, saved_as, status):
     np.save("y.npy", WANT.astype(ml_dtypes.bfloat16).astype(saved_as))
     assert "--out-format" in run("identify a.npy b.npy y.npy --format e4m3", status)
     assert "hopper" in run("identify a.npy b.npy y.npy --format e4m3 --out-format bf16")
+
+
+@pytest.mark.parametrize(
+    ("fmt", "flags", "options"),
+    [("fp16", "--sparse", {"sparse": True}), ("fp64", "--acc fp64 --quantize", {"acc_dtype": "fp64"})],
+)
+def test_the_sparse_and_float64_instructions(product, fmt, flags, options):
+    a, b, _ = generators.make("ramps", 5, 70, 7, fmt, acc=options.get("acc_dtype", "fp32"), sparse=True)
+    np.savez("x.npz", a=a, b=b)
+    assert_bitwise_equal(product(f"x.npz:a x.npz:b --format {fmt} {flags}"), reference(a, b, in_format=fmt, **options))

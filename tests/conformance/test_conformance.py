@@ -152,7 +152,7 @@ def test_the_h100_record_replays(capsys):
 
 
 def test_the_record_of_every_instruction_replays_and_tells_them_apart(capsys):
-    path = DATA / "records" / "h100-every-instruction.npz"
+    path = DATA / "records" / "h200-every-instruction.npz"
     status, found = report(capsys, "conform", path)
     assert (status, len(found["checks"]), found["differences"]) == (0, len(every_instruction(90)), 0)
     _, found = report(capsys, "conform", path, "--preset", "hopper-wmma")

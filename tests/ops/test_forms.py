@@ -55,8 +55,8 @@ def test_kernels_give_the_definition(backend, preset, fmt, acc):
 
 
 @pytest.mark.parametrize("backend", KERNELS)
-def test_kernels_give_the_h100s_bits(backend):
-    samples = Record.load(DATA / "records/h100-every-instruction.npz").samples
+def test_kernels_give_the_h200s_bits(backend):
+    samples = Record.load(DATA / "records/h200-every-instruction.npz").samples
     chosen = [each for each in samples if each.instruction.endswith(".sp") and each.formats[1].name in ("e5m2", "bf16")]
     for each in chosen[::3]:
         options = {"preset": each.preset, "acc_dtype": each.d.dtype, "backend": backend}

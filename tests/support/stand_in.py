@@ -7,7 +7,7 @@ import numpy as np
 import mmaemu
 from mmaemu import cuda
 from mmaemu.cuda import oracle
-from mmaemu.cuda.instructions import every_instruction
+from mmaemu.cuda.instructions import every_instruction, model_of
 
 
 class StandIn:
@@ -24,7 +24,8 @@ class StandIn:
 
     def model(self, instruction, a, b, c, sparse=False):
         options = {"acc_dtype": instruction.acc.dtype, "in_format": (instruction.a, instruction.b), "sparse": sparse}
-        return mmaemu.matmul(a, b, c, preset=instruction.preset, backend="reference", **options)
+        preset = model_of(instruction.name, mmaemu.PRESETS[instruction.preset], instruction.a)
+        return mmaemu.matmul(a, b, c, preset=preset, backend="reference", **options)
 
     def run(self, instruction, a, b, c=None):
         return self.fault(instruction, a, b, c, self.model(instruction, a, b, c, instruction.sparse))

@@ -39,7 +39,8 @@ INLINE void through_fragments(Word* d, const Word* a, const Word* b, Word* share
 // Each 16 bits of a row's metadata place the kept values of four groups.
 INLINE u32 metadata_of(const u16* upper, const u16* lower, int step, int t) {
   if (kEightBit) return ((const u32*)(t % 2 ? lower : upper))[2 * step + t / 2];
-  return upper[2 * step + t % 2] | lower[2 * step + t % 2] << 16;
+  const int index = kWordsA == 2 ? step : 2 * step + t % 2;
+  return upper[index] | lower[index] << 16;
 }
 
 OPERATION_KERNEL(bare, BareArguments) {
