@@ -192,6 +192,11 @@ def _no_axes(d):
     return x / y.sum(), x * y[3], y.abs().max() - x, x ** y[0], x.maximum(y[1]), y.mean() / 3, x < y[2], x[0] * y[0]
 
 
+def _few_elements(d):
+    one, none = d.put(-0.0), d.normal(3, 0)
+    return one.sum(), one.sum(0), one.mean(-1, True), one.softmax(0), none.sum(1), none.mean(1), none.mean(), none.exp()
+
+
 def _rows_of_nan(d):
     x = d.wild()[:1024].view(-1, d.pick(4, 16))
     return x.sum(1), x.mean(0), x.softmax(1), x.log_softmax(1), F.layer_norm(x, x.shape[1:]), F.rms_norm(x, x.shape[1:])
@@ -267,6 +272,7 @@ CASES = {
     "index_add": _index_add,
     "outer": _outer,
     "copies": _copies,
+    "few_elements": _few_elements,
     "one_hot": lambda d: (*(x := d.integers(60, d.size(99), 4)).aminmax(), F.one_hot(x, 61)),
     "constants": _constants,
     "predicates": _predicates,

@@ -1,7 +1,7 @@
 """`sum`, `mean`, `softmax` and `log_softmax`."""
 
 from dataclasses import dataclass
-from math import prod
+from math import nan, prod
 
 import numpy as np
 import torch
@@ -116,9 +116,10 @@ def _reduce(x: Tensor, dim: list[int] | None, keepdim: bool, dtype: torch.dtype,
     out = format_of(dtype)
     if not (dtype == torch.float32 and x.dtype in (torch.float16, torch.bfloat16)):
         x = cast(x, dtype)
-    axes = {axis % max(x.ndim, 1) for axis in dim} if dim else set(range(x.ndim))
-    if not x.numel() or (dim and (len(axes) < len(dim) or not -x.ndim <= min(dim) <= max(dim) < x.ndim)):
-        return x.mean(dim, keepdim, dtype=dtype) if is_mean else x.sum(dim, keepdim, dtype=dtype)  # nothing to add
+    rank = max(x.ndim, 1)
+    axes = {axis % rank for axis in dim} if dim else set(range(rank))
+    if not x.numel() or (dim and (len(axes) < len(dim) or not -rank <= min(dim) <= max(dim) < rank)):
+        return x.sum(dim, keepdim, dtype=dtype).fill_(nan if is_mean else 0)  # nothing to add, or torch's own error
     layout = [(axis in axes, pair) for axis, pair in enumerate(zip(x.shape, x.stride(), strict=True)) if pair[0] > 1]
     if max(sum((length - 1) * stride for _, (length, stride) in layout) * x.element_size(), x.numel()) >= (1 << 31) - 1:
         raise Refusal("torch cuts a tensor of 2 GiB or more into pieces, which is not emulated", "use a smaller batch")
