@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mmaemu.arithmetic.steps import Aligned, Exact, Grouped, LateAdd, Pairwise, Staged
+from mmaemu.arithmetic.steps import Aligned, Exact, FmaChain, Grouped, LateAdd, Pairwise, Staged
 from mmaemu.errors import NotReproducibleError
 from mmaemu.hardware.chips import PRESETS, resolve_preset
 from mmaemu.hardware.preset import Preset, Unit
@@ -30,6 +30,7 @@ __all__ = [
     "PRESETS",
     "Aligned",
     "Exact",
+    "FmaChain",
     "Grouped",
     "LateAdd",
     "NotReproducibleError",

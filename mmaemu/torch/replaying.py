@@ -39,7 +39,7 @@ def replay(
     _check(model, tokens, prompt_length, attention_mask)
     tokens, outer = tokens.to(model.device), active_run()
     mask = None if attention_mask is None else attention_mask[:, :prompt_length].to(model.device)
-    with emulate(ops="all", **(outer.options if outer else {}) | options):
+    with emulate(ops="all", **(outer.options if outer else {}) | options) as run:
         first, cache_name, cache, mask = _prefill(model, tokens[:, :prompt_length], mask)
         mask = torch.cat([mask, mask.new_ones(len(mask), tokens.shape[1] - prompt_length)], dim=1)
         positions, logits = mask.cumsum(1) - 1, [first]
@@ -50,7 +50,10 @@ def replay(
             with _joined(model, steps, stop - start) if stop - start > 1 else nullcontext():
                 inputs = {"attention_mask": steps.mask, "position_ids": positions[:, start:stop], "use_cache": True}
                 logits.append(model(tokens[:, start:stop], **{cache_name: cache}, **inputs).logits)
-        return torch.cat(logits, dim=1).float()
+        result = torch.cat(logits, dim=1).float()
+    if outer:
+        outer.calls += run.calls
+    return result
 
 
 def _check(model: Any, tokens: Any, prompt_length: Any, mask: Any) -> None:

@@ -79,6 +79,16 @@ def test_another_family_is_stepped():
     assert_replays(model_of("granite"), 2, forward_calls=STEPS)
 
 
+def test_an_enclosing_block_lends_its_options_and_counts_the_calls():
+    model, tokens = model_of("qwen2"), torch.arange(3, 12)[None]
+    mine = mmaemu.PRESETS["hopper"].vary("bf16", aligned_bits=12)
+    with mmaemu.emulate(mine) as run:
+        inherited = mmaemu.torch.replay(model, tokens, 4)
+    assert run.calls["mm"]
+    assert_bitwise_equal(inherited, mmaemu.torch.replay(model, tokens, 4, preset=mine))
+    assert not torch.equal(inherited, mmaemu.torch.replay(model, tokens, 4))
+
+
 @pytest.mark.parametrize("steps", [1, 2])
 def test_short_generations(steps):
     assert_replays(model_of("qwen2"), 1, forward_calls=steps, steps=steps)
