@@ -53,7 +53,7 @@ class Group:
         if variant not in self.variants:
             return 0
         near = np.flatnonzero(self.keys[2] == shape.n)
-        found = near[((self.variants.index(variant), *shape) == self.keys[:5, near].T).all(axis=1)]
+        found = near[np.equal(self.keys[:5, near].T, (self.variants.index(variant), *shape)).all(axis=1)]
         if not (len(found) and 0 < size <= self.keys[5, found[0]]):
             return 0
         return int(self.codes[self.entries[self._starts[found[0]] + size - 1]])

@@ -33,6 +33,8 @@ def layers_of(config: Mapping[str, Any], shards: int = 1) -> list[Layer]:
         if inner % shards == 0:
             layers += [(inner // shards, hidden), (2 * inner // shards, hidden), (hidden, inner // shards)]
     layers.append((_size(config, "experts"), hidden))
+    if config.get("model_type") in ("qwen2_moe", "qwen3_next"):  # the shared expert's gate
+        layers.append((1, hidden))
     if (vocabulary := _size(config, "vocabulary")) % shards == 0:
         layers.append((vocabulary // shards, hidden))
     return sorted({layer for layer in layers if all(layer)})

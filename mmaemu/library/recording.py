@@ -51,6 +51,7 @@ def record_calls(calls: Sequence[tuple[Variant, Shape]], workspace: int, max_m: 
 
     for variant, _ in calls:
         _check_variant(variant)
+    calls = [(_as_torch_poses(variant, shape), shape) for variant, shape in calls]
     too_many = max(positive_int(workspace, "workspace", 1 << 40) // 8, 1)
     top = None if max_m is None else positive_int(max_m, "max_m", MAX_SIDE)
     lengths = {
@@ -78,6 +79,12 @@ def record_calls(calls: Sequence[tuple[Variant, Shape]], workspace: int, max_m: 
     preset = resolve_preset(f"sm_{card.arch}").name
     origin = Origin(card.name, preset, library, workspace, unsplit_from_outputs=too_many if bounded else None)
     return SplitTable.of(origin, {key: line for key, line in lines.items() if line.any()})
+
+
+def _as_torch_poses(variant: Variant, shape: Shape) -> Variant:
+    """A single column counts as held by rows, and takes no fused bias."""
+    one_column = variant.scaling == "none" and shape.n == 1
+    return variant._replace(layout=variant.layout[0] + "n", bias=False) if one_column else variant
 
 
 def _plain_workspace(arch: int) -> int:

@@ -75,7 +75,7 @@ def test_a_config_gives_its_layers(config, shards, layers):
     assert layers_of(config, shards) == layers
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe", "deepseek_v3", "gpt_neox", "opt", "falcon", "bert", "t5"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen2_moe", "deepseek_v3", "gpt_neox", "opt", "falcon", "bert", "t5"])
 def test_every_linear_layer_of_a_real_model_is_among_them(model_type):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=4)

@@ -20,6 +20,7 @@ class Call:
     addend      "", "row" for N elements, "1xN", or "matrix".
     by_rows     Whether FP8 has a scale for each row of a and column of b.
     cancels     Whether the exact product is zero, so that every output shows the order of additions.
+    extremes    ""; "tiny", for sums that underflow; or "huge", for Inf, NaN and sums that overflow.
     gaps        Elements before a's first and after each of its lines, and then the same for b.
     covered     Whether the shipped tables promise to know this call.
     """
@@ -39,6 +40,7 @@ class Call:
     fast: bool = False
     by_rows: bool = False
     cancels: bool = True
+    extremes: str = ""
     gaps: tuple[int, int, int, int] = (0, 0, 0, 0)
     covered: bool = False
 
@@ -56,6 +58,10 @@ class Call:
             x, w = x[..., order], w[..., order]
         x[..., 2:3, :] = w[..., 5:6, :] = 0  # these show the signs of zeros
         dtype = DTYPES[self.fmt]
+        if self.extremes and self.fmt != "e4m3":
+            limits = torch.finfo(dtype)
+            x *= limits.smallest_normal / 64 if self.extremes == "tiny" else limits.max / 64
+            w[..., 1:2, :1], w[..., 3:4, -1:] = (0, 0) if self.extremes == "tiny" else (torch.inf, torch.nan)
         a, b = (
             _placed(x.to(dtype), self.layout[0], *self.gaps[:2]),
             _placed(w.to(dtype).mT, self.layout[1], *self.gaps[2:]),

@@ -17,7 +17,8 @@ class Drawing(random.Random):
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
         fmt = self.choice(wanted.HALVES)
-        self.call = Call(seed, "mm", fmt, 1, 1, 1, cancels=self.random() < 0.6)
+        extremes = self.choice([""] * 18 + ["tiny", "huge"])
+        self.call = Call(seed, "mm", fmt, 1, 1, 1, cancels=self.random() < 0.6, extremes=extremes)
 
     def linear(self) -> Call:
         n, k = self.choice(wanted.ALIGNED)
@@ -27,6 +28,10 @@ class Drawing(random.Random):
     def vocabulary(self) -> Call:
         n, k = self.choice(wanted.ODD)
         return self._with(operator="linear", m=self._size(2048), n=n, k=k, addend=self._bias(), covered=True)
+
+    def one_output(self) -> Call:
+        k = self.choice(wanted.models())["hidden_size"]
+        return self._with(operator="linear", m=self._size(8192), n=1, k=k, addend=self._bias(), covered=True)
 
     def backward(self) -> Call:
         n, k = self.choice(wanted.WHOLE)

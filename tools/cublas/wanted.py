@@ -59,6 +59,7 @@ def wanted(card: str) -> Iterator[Line]:
     both_ways = sorted({layer for n, k in WHOLE for layer in ((n, k), (k, n)) if is_aligned(layer)})
     yield from _sixteen_bit(card, ALIGNED, "nt")
     yield from _odd_layers()
+    yield from _single_outputs()
     yield from splits(ALIGNED, MIB, _fp8_variants())
     yield from _sixteen_bit(card, both_ways, "nn")
     yield from _attention(batches=(1, 2), length=2048)
@@ -121,6 +122,12 @@ def _odd_layers() -> Iterator[Line]:
         yield Line(32 * MIB, Variant.of_mm(fmt, bias=True), Shape(0, n, k), 2048)
         yield Line(32 * MIB, Variant.of_mm(fmt, layout="nn"), Shape(0, k, n), 4096)
         yield Line(32 * MIB, Variant.of_mm(fmt, layout="tn"), Shape(n, k, 0), 4096)
+
+
+def _single_outputs() -> Iterator[Line]:
+    """Gates and reward heads."""
+    for fmt, hidden in product(HALVES, sorted({model["hidden_size"] for model in models()})):
+        yield Line(32 * MIB, Variant.of_mm(fmt, layout="nn"), Shape(0, 1, hidden), MAX_TOKENS // 4)
 
 
 def _weight_gradients() -> Iterator[Line]:
