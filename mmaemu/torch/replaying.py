@@ -17,7 +17,6 @@ from mmaemu.ops.arguments import whole_number
 from mmaemu.torch.attention import decoded_one_by_one
 from mmaemu.torch.blocks import active_run, as_rows
 from mmaemu.torch.emulation import emulate
-from mmaemu.torch.linear import Fp8Linear
 
 # In these, tokens meet only in attention.
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox")
@@ -105,7 +104,7 @@ def _steps_can_join(model: Any) -> bool:
         config, "reorder_and_upcast_attn", False
     )
     rope_grows = any(name in str(getattr(config, "rope_parameters", "")) for name in ("dynamic", "longrope"))
-    shares_a_scale = any(isinstance(module, Fp8Linear) and module.scaling == "tensor" for module in model.modules())
+    shares_a_scale = any(getattr(module, "mixes_tokens", False) for module in model.modules())
     plain_weights = all(type(weight) is nn.Parameter for weight in model.parameters())
     return known and plain_attention and plain_weights and not (rope_grows or shares_a_scale)
 
