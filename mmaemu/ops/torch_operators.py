@@ -73,7 +73,7 @@ def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _apply(name: str, tensors: list[Tensor], text: str) -> Any:
     """Only a call that may need gradients pays for autograd's wrapper. Under `vmap` a tensor does not show that."""
-    if name in DIFFERENTIABLE and torch.is_grad_enabled():
+    if name in DIFFERENTIABLE and (torch.is_grad_enabled() or torch.jit.is_tracing()):  # type: ignore[attr-defined, no-untyped-call]
         transformed = torch._C._are_functorch_transforms_active()
         if transformed and not torch.compiler.is_dynamo_compiling() and _under_func_grad():
             return [torch_gradients.call(name, (), _arguments(name, tensors, text).arguments)]

@@ -30,7 +30,7 @@ def folder_of(name_or_path: str | os.PathLike[str], revision: str | None, *patte
     path = Path(name_or_path).expanduser()
     if path.is_dir():
         return path
-    if path.exists() or path.is_absolute() or not isinstance(name_or_path, str):
+    if path.exists() or not isinstance(name_or_path, str) or name_or_path.startswith((".", "~")) or path.is_absolute():
         raise FileNotFoundError(f"{path} is no folder; pass the one that holds config.json, or a model's name")
     return Path(snapshot_download(name_or_path, revision=revision, allow_patterns=list(patterns)))
 
@@ -52,18 +52,18 @@ class Stored(NamedTuple):
 
     key: str
     codes: Tensor
-    scale: Tensor
+    scale: Tensor | None
     input_scale: Tensor | None
 
     def for_layer(self, scheme: Scheme, shape: tuple[int, int]) -> tuple[Scaled, Tensor | None]:
         """The padded weight and static input scale of a layer with [outputs, inputs] of `shape`."""
         if self.codes.shape != shape:
             raise ValueError(f"{self.key} has shape {tuple(self.codes.shape)}, but config.json describes {shape}")
+        if self.scale is None:
+            raise ValueError(f"{self.key} is FP8, but the checkpoint has no {self.key}_scale_inv or {self.key}_scale")
         if scheme.static != (self.input_scale is not None):
-            kinds = ("static", "no") if scheme.static else ("dynamic", "a static")
-            raise ValueError(
-                "the quantization_config has {} input scales, but {key} has {} one".format(*kinds, key=self.key)
-            )
+            kind, found = ("static", "no") if scheme.static else ("dynamic", "a static")
+            raise ValueError(f"the quantization_config has {kind} input scales, but {self.key} has {found} one")
         _, group, multiple, _ = SCALINGS[scheme.scaling]
         codes = padded(self.codes.view(torch.uint8), multiple, multiple).view(self.codes.dtype).contiguous()
         blocks = ceil_div(shape[0], BLOCK), ceil_div(shape[1], BLOCK)
@@ -111,7 +111,5 @@ def _take(tensors: dict[str, Tensor], key: str) -> Stored:
     codes, scale = tensors.pop(key), first(*(key + ending for ending in _WEIGHT_SCALES))
     if codes.dtype not in FP8_DTYPES:
         raise NotReproducibleError(f"{key} is {codes.dtype}, and load_fp8 runs only E4M3 weights")
-    if scale is None:
-        raise ValueError(f"{key} is FP8, but the checkpoint has no {key}_scale_inv or {key}_scale")
     stem = key.removesuffix("weight") if key.endswith(".weight") else f"{key}_"
     return Stored(key, codes, scale, first(*(stem + name for name in _INPUT_SCALES)))

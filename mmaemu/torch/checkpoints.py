@@ -6,6 +6,7 @@ transformers loads everything else. For each FP8 weight it is given a blank of t
 import copy
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,12 +17,12 @@ from torch import Tensor, nn
 from mmaemu.errors import NotReproducibleError
 from mmaemu.library.scales import BLOCK
 from mmaemu.torch.checkpoint_files import Stored, folder_of, read_tensors, take_fp8
-from mmaemu.torch.checkpoint_schemes import Schemes, read_schemes
+from mmaemu.torch.checkpoint_schemes import Scheme, Schemes, read_schemes
 from mmaemu.torch.experts import PARTS, as_fp8_experts, is_experts, parts_of
 from mmaemu.torch.fp8_module import checked_settings
 from mmaemu.torch.linear import Fp8Linear, as_fp8_linear, is_linear
 
-_STACKING = {"MergeModulelist", "Concatenate"}  # transformers' steps from experts' own layers to its stacks
+_OF_AN_EXPERT = re.compile(r"(.+)\.(\d+)\.\w+\.weight")
 
 
 class _Place(NamedTuple):
@@ -109,6 +110,7 @@ def _placed(
     rules: list[Any] = get_model_conversion_mapping(outline)
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+    stacked_scales = set()
     for stored in weights:
         name, pattern = rename_source_key(stored.key, renamings, converters, outline.base_model_prefix, shapes)
         if name not in shapes and stored.key in shapes:
@@ -124,31 +126,50 @@ def _placed(
             yield _Place(name), stored
         elif rule is None and stacked:
             yield from _unstacked(name, stored, PARTS[leaf])
-        elif stacked and _STACKING.issuperset(type(step).__name__ for step in rule.operations):
-            number = [int(part) for part in stored.key.split(".") if part.isdigit()][-1]
-            yield _Place(name, (number, PARTS[leaf][rule.source_patterns.index(pattern)])), stored
+        elif stacked and _only_stacks(rule, leaf) and (match := _OF_AN_EXPERT.fullmatch(stored.key)):
+            holder, number = match.groups()
+            index, key = rule.source_patterns.index(pattern), f"{holder}.{leaf}_scale_inv"
+            if stored.scale is None and key in rest:  # transformers can save weights apart, but their scales stacked
+                stacked_scales.add(key)
+                stored = _with_share(stored, rest[key][int(number)], index, len(PARTS[leaf]))
+            yield _Place(name, (int(number), PARTS[leaf][index])), stored
         else:
             cause = f"it belongs to a {type(module).__name__}" if rule is None else "transformers rearranges it"
             raise NotReproducibleError(f"load_fp8 runs nn.Linear layers and experts, but not {stored.key}: {cause}")
+    for key in stacked_scales:
+        del rest[key]
+
+
+def _only_stacks(rule: Any, stack: str) -> bool:
+    steps = {type(step).__name__ for step in rule.operations}
+    return steps <= {"MergeModulelist", "Concatenate"} and len(rule.source_patterns) == len(PARTS[stack])
 
 
 def _unstacked(name: str, stack: Stored, projections: tuple[str, ...]) -> Iterator[tuple[_Place, Stored]]:
     """Each expert's projections, from a checkpoint that stacks them as transformers does."""
-    count = len(projections)
-    for number, (codes, scale) in enumerate(zip(stack.codes, stack.scale, strict=True)):
-        if scale.numel() > 1 and len(scale) != len(codes) and count > 1 and len(codes) // count % BLOCK:
-            raise NotReproducibleError(f"in {stack.key} the gate and up projections share a block; store them apart")
-        scales = scale.chunk(count) if scale.numel() > 1 else [scale] * count
+    for number, expert in enumerate(stack.codes):
         static = None if stack.input_scale is None else stack.input_scale[number]
-        for projection, *parts in zip(projections, codes.chunk(count), scales, strict=True):
-            yield _Place(name, (number, projection)), Stored(stack.key, parts[0], parts[1], static)
+        for index, codes in enumerate(expert.chunk(len(projections))):
+            stored = Stored(stack.key, codes, None, static)
+            if stack.scale is not None:
+                stored = _with_share(stored, stack.scale[number], index, len(projections))
+            yield _Place(name, (number, projections[index])), stored
+
+
+def _with_share(stored: Stored, scale: Tensor, index: int, count: int) -> Stored:
+    """`scale` serves `count` projections of one expert, one above the other."""
+    if scale.numel() == 1 or count == 1:
+        return stored._replace(scale=scale)
+    if len(scale) != count * len(stored.codes) and len(stored.codes) % BLOCK:
+        raise NotReproducibleError(f"in {stored.key} the gate and up projections share a block; quantise them apart")
+    return stored._replace(scale=scale.chunk(count)[index])
 
 
 def _freeze(module: Any, name: str, weights: dict[Any, Stored], schemes: Schemes, options: dict[str, Any]) -> None:
     def settings(stored: Stored) -> dict[str, Any]:
         return checked_settings(scheme_of(stored).scaling, fp8_dtype=stored.codes.dtype, **options)
 
-    def scheme_of(stored: Stored) -> Any:
+    def scheme_of(stored: Stored) -> Scheme:
         return schemes((stored.key.removesuffix(".weight"), name))
 
     def filled(layer: Fp8Linear, stored: Stored) -> Fp8Linear:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -55,12 +55,12 @@ class Fp8Experts(Fp8Module):
             return hidden_states.clone()
         chosen, order = top_k_index.flatten().sort(stable=True)
         numbers, counts = (each.tolist() for each in chosen.unique_consecutive(return_counts=True))  # type: ignore[no-untyped-call]
-        inputs = hidden_states.repeat_interleave(top_k, 0)[order].split(counts)  # type: ignore[no-untyped-call]
+        inputs = _moved(hidden_states.repeat_interleave(top_k, 0), order.argsort()).split(counts)  # type: ignore[no-untyped-call]
         rows = torch.cat([self._expert(each, x) for each, x in zip(self._projections(numbers), inputs, strict=True)])
         model: Any = self
         if getattr(self, "has_post_expert_norm", False):
             rows = model._apply_post_expert_norm(rows, chosen)
-        weighted = rows[order.argsort()].view(tokens, top_k, -1) * top_k_weights[..., None]
+        weighted = _moved(rows, order).view(tokens, top_k, -1) * top_k_weights[..., None]
         return weighted.sum(1).to(hidden_states.dtype)
 
     def _projections(self, numbers: list[int]) -> Iterator[Any]:
@@ -84,11 +84,16 @@ class Fp8Experts(Fp8Module):
         return ", ".join(self._shown_settings(frozen=self.frozen or None))
 
 
-class Part:
+def _moved(rows: Tensor, places: Tensor) -> Tensor:
+    """Unlike indexing, this has a backward pass without atomic sums, so that ops="all" can reproduce it."""
+    return torch.zeros_like(rows).index_copy_(0, places, rows)
+
+
+class Part(NamedTuple):
     """One projection of one expert: views of the stacks, with the weight as [outputs, inputs]."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight, self.bias = weight, bias
+    weight: Tensor
+    bias: Tensor | None
 
     def layer(self, settings: dict[str, Any]) -> Fp8Linear:
         layer = nn.Linear(1, 1, bias=False, device="meta")
@@ -105,19 +110,23 @@ def stacks_of(experts: Any) -> tuple[str, str]:
 
 def parts_of(experts: Any, numbers: list[int] | None = None) -> Iterator[dict[str, Part]]:
     """The projections of these experts. One `unbind` serves all, so that a backward pass fills each stack once."""
+
+    def apart(rows: Tensor, count: int) -> Any:
+        if experts.is_concatenated:
+            return torch.unflatten(rows, 0, (count, -1)).unbind(0)
+        return torch.unflatten(rows, 0, (-1, count)).unbind(1)
+
     weights, biases = {}, {}
     for stack in stacks_of(experts):
         weight = getattr(experts, stack)
         weights[stack] = (weight.mT if experts.is_transposed else weight).unbind()
         biases[stack] = getattr(experts, f"{stack}_bias").unbind() if experts.has_bias else None
     for number in range(len(weights["down_proj"])) if numbers is None else numbers:
-        parts = {}
+        parts: dict[str, Part] = {}
         for stack, bias in biases.items():
-            weight, count = weights[stack][number], len(PARTS[stack])
-            size = len(weight) // count
-            for i, name in enumerate(PARTS[stack]):
-                rows = slice(i * size, (i + 1) * size) if experts.is_concatenated else slice(i, None, count)
-                parts[name] = Part(weight[rows], None if bias is None else bias[number][rows])
+            names = PARTS[stack]
+            own_biases = [None] * len(names) if bias is None else apart(bias[number], len(names))
+            parts |= dict(zip(names, map(Part, apart(weights[stack][number], len(names)), own_biases), strict=True))
         yield parts
 
 

@@ -108,7 +108,8 @@ class Fp8Backward(torch.autograd.Function):
 def _transposed(weight: Scaled, wide: Tensor | None, multiple: int) -> Scaled:
     """A row's scale would vary along the sum, so row-wise weights are scaled again, by columns."""
     if weight.group != "row":
-        return Scaled(weight.codes.t().contiguous(), weight.scale.t().contiguous(), weight.group)
+        codes = weight.codes.view(torch.uint8).t().contiguous()  # inductor cannot copy FP8 on GPUs without it
+        return Scaled(codes.view(weight.codes.dtype), weight.scale.t().contiguous(), weight.group)
     values = weight.values(torch.float32) if wide is None else padded(wide, multiple, multiple)
     return scaled(values.t(), "row", weight.codes.dtype)
 

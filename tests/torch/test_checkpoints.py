@@ -158,6 +158,26 @@ def test_against_compressed_tensors_itself(scheme, tmp_path):
         assert_bitwise_equal(dequantised_weight(layer).bfloat16(), model.get_submodule(name).weight)
 
 
+@pytest.mark.parametrize("stacked", [False, True])
+def test_against_transformers_own_quantiser(stacked, tmp_path, monkeypatch):
+    pytest.importorskip("accelerate")
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+    load_model = transformers.AutoModelForCausalLM.from_pretrained
+    small_model("qwen3_moe", hidden_size=256, moe_intermediate_size=128).save_pretrained(tmp_path / "wide")
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *args, **kwargs: None)  # wants a GPU
+    model = load_model(tmp_path / "wide", quantization_config=transformers.FineGrainedFP8Config())
+    model.save_pretrained(tmp_path, max_shard_size="200KB", save_original_format=not stacked)
+    got, experts = load_fp8(tmp_path).model.layers[0], model.model.layers[0].mlp.experts
+    halves = [dequantised_weight(got.mlp.experts.get_submodule(f"2.{name}_proj")) for name in ("gate", "up")]
+    codes, scale = experts.gate_up_proj[2].float(), experts.gate_up_proj_scale_inv[2]
+    assert_bitwise_equal(torch.cat(halves), codes * spread(scale, BLOCK, codes.shape))
+    if stacked:  # transformers 5.17 cannot dequantise the other form
+        wide = load_model(tmp_path, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
+        want = wide.model.layers[0].self_attn.o_proj.weight
+        assert_bitwise_equal(dequantised_weight(got.self_attn.o_proj).bfloat16(), want)
+
+
 def changed(side, **fields):
     config = compressed_config("token", "channel")
     group = config["config_groups"]["group_0"]

@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 
+import mmaemu
 from mmaemu.testing import assert_bitwise_equal
 
 torch = pytest.importorskip("torch")
@@ -60,6 +61,14 @@ def test_a_token_gets_its_experts_linear_layers():
     want = linear(experts.down_proj.data[2], torch.nn.functional.silu(gate) * up) * 0.5
     convert_linears(experts, preset="ada", split_k=1)
     assert_bitwise_equal(experts(x, torch.tensor([[2]]), torch.tensor([[0.5]])), want)
+
+
+def test_a_training_step_needs_no_operator_whose_bits_are_unknown():
+    experts, x = convert_linears(small_model("qwen3_moe").model.layers[0].mlp.experts), values(5, 160).requires_grad_()
+    shares = values(5, 2)
+    with mmaemu.emulate("H100", ops="all") as run:
+        experts(x, ROUTES, shares).backward(x.detach())
+    assert run.calls["_scaled_mm"] == 3 * 3 * 3  # experts, projections and calls
 
 
 @pytest.mark.filterwarnings("error:convert_linears")

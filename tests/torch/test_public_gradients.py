@@ -84,6 +84,7 @@ class Network(torch.nn.Module):
 
 
 TRACERS = {
+    "jit": lambda *example: torch.jit.trace(network, example),
     "make_fx": make_fx(network),
     "compile": lambda *example: torch.compile(network, fullgraph=True, backend="aot_eager", dynamic=True),
     "export": lambda *example: torch.export.export(Network(), example).module(),
