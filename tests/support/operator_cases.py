@@ -193,7 +193,7 @@ def _no_axes(d):
 
 
 def _few_elements(d):
-    one, none = d.put(-0.0), d.normal(3, 0)
+    one, none = d.put([-0.0])[0], d.normal(3, 0)
     return one.sum(), one.sum(0), one.mean(-1, True), one.softmax(0), none.sum(1), none.mean(1), none.mean(), none.exp()
 
 
