@@ -126,7 +126,7 @@ MUTATIONS = [
     *in_file("ops/quantize.py", ("quantize has no sticky bit", "bits + ((1 << 48) - 1) >> 48", "bits >> 48")),
     *in_file(
         "cpu/nvidia_steps.py",
-        ("a zero c counts as negative", "(each < 0.0).select", "(each <= 0.0).select"),
+        ("a negative c is not counted", "negatives + (upper >> half - 1)", "negatives"),
         ("products near overflow count as tame", "HIGHEST_TAME = 94", "HIGHEST_TAME = 104"),
         ("subnormal sums count as tame", " + max(step.aligned_bits - FP32.fraction_bits, 0),", ","),
         ("a sum cut to nothing keeps its sign", "kept + 0.0 if", "kept if"),

@@ -1,5 +1,6 @@
 """Running a plan on the fastest kernel that has passed its self-test here."""
 
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import get_args
 
@@ -45,8 +46,9 @@ def candidates(arithmetic: Arithmetic, target: Target, vectors: int = PANEL_VECT
     return [spec for spec in specs if spec.is_exact]
 
 
-def trusted_spec(arithmetic: Arithmetic, vectors: int = PANEL_VECTORS) -> KernelSpec:
-    for spec in candidates(arithmetic, host_target(), vectors):
+def trusted_spec(arithmetic: Arithmetic, vectors: int = PANEL_VECTORS, one_row: bool = False) -> KernelSpec:
+    for general in candidates(arithmetic, host_target(), vectors):
+        spec = replace(general, one_row=one_row and not general.step_for_step)
         if _passes_self_test(spec):
             return spec
     raise CpuError(f"the CPU kernel for {arithmetic} fails its self-test on this machine; use backend='reference'")
@@ -61,7 +63,7 @@ def _passes_self_test(spec: KernelSpec) -> bool:
 @lru_cache(maxsize=4096)
 def _tasks(plan: Plan, geometries: tuple[Geometry | None, ...], most_threads: int) -> TaskSet:
     problem, vectors = arrange(Problem.of(plan, geometries), candidates(plan.arithmetic, host_target())[0])
-    return prepare(problem, trusted_spec(problem.plan.arithmetic, vectors), most_threads)
+    return prepare(problem, trusted_spec(problem.plan.arithmetic, vectors, problem.plan.m == 1), most_threads)
 
 
 def geometries_of(arrays: Arrays) -> tuple[Geometry | None, ...]:

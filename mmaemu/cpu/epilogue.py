@@ -68,7 +68,7 @@ def write_start(target: Target, acc: Format, for_float32_lanes: bool) -> Functio
         if for_float32_lanes:
             # They can nudge only 23 significant bits. The last one is below any grid that they serve.
             value = (abs(value) < math.inf).select((value.bits & ~1).view(F32), value)
-            value = (abs(value) >= HUGE).select(value * SHRINK, value)
+            value = (abs(value) >= HUGE).select(value * SHRINK, value) + 0.0
         outputs.write(value, visit.total)
     return f
 

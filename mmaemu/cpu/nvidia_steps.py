@@ -1,12 +1,13 @@
 """The Aligned, LateAdd and Grouped steps: by one FMA a product, in integers, or step for step."""
 
 import math
+from collections.abc import Callable
 from functools import reduce
-from operator import or_
 
 from mmaemu.arithmetic.formats import FP32
 from mmaemu.arithmetic.steps import Grouped, LateAdd
 from mmaemu.cpu.jit.function import Variable
+from mmaemu.cpu.jit.halves import joined, upper_halves
 from mmaemu.cpu.jit.rounding import (
     binade,
     binade_of,
@@ -28,28 +29,32 @@ HIGHEST_TAME = 94
 def late_add(strip: Strip, c: Rows, step: LateAdd) -> Rows:
     chains = [Variable(zero) for zero in strip.zeros()]
     for index in strip.function.unrolled(step.passes, 1):
-        for chain, value in zip(chains, aligned(strip.set(index), [chain.value for chain in chains]), strict=True):
+        results = aligned(strip.set(index), lambda: [chain.value for chain in chains])
+        for chain, value in zip(chains, results, strict=True):
             chain.value = value
     # A float64 sum of two float32 is inexact only when one is too small to matter, so its mode cannot show.
     return [round_to(chain.value + each, strip.spec.arithmetic.acc) for chain, each in zip(chains, c, strict=True)]
 
 
-def aligned(strip: Strip, c: Rows) -> Rows:
+def aligned(strip: Strip, read_c: Callable[[], Rows]) -> Rows:
+    """c is read as late as possible, since it fills half the registers."""
     spec, largest = strip.spec, strip.largest_exponents()
     if spec.step_for_step:
-        return _step_for_step(strip, c, largest)
+        return _step_for_step(strip, read_c(), largest)
     if spec.method == "integers":
+        c = read_c()
         return _with_specials(strip, c, largest, _in_integers(strip, c, largest))
     tame = _tame_range(spec)
     low, high = spec.product_range
     if tame is None or (tame[0] <= low and high <= tame[1]):
-        return _one_fma(strip, c, largest, tame is not None)
+        return _one_fma(strip, read_c, largest, tame is not None)
     # Real data seldom comes near the ends of float32, so look before paying for them.
     present, first, last = (max(spec.packed_product(exponent), 2 * spec.span) for exponent in (low, *tame))
-    wild = reduce(or_, ((top - present < first - present) | (top > last) for top in largest))
-    results = [Variable(each) for each in c]
+    too_low = reduce(Value.min, (top - present for top in largest)) < first - present
+    wild = too_low | (reduce(Value.max, largest) > last)
+    results = [Variable(zero) for zero in strip.zeros()]
     for is_wild in strip.function.either(wild.any()):
-        for result, value in zip(results, _one_fma(strip, c, largest, not is_wild), strict=True):
+        for result, value in zip(results, _one_fma(strip, read_c, largest, not is_wild), strict=True):
             result.value = value
     return [result.value for result in results]
 
@@ -67,25 +72,32 @@ def _tame_range(spec: KernelSpec) -> tuple[int, int] | None:
     return FP32.min_exponent + max(step.aligned_bits - FP32.fraction_bits, 0), HIGHEST_TAME
 
 
-def _one_fma(strip: Strip, c: Rows, largest: Rows, tame: bool) -> Rows:
+def _one_fma(strip: Strip, read_c: Callable[[], Rows], largest: Rows, tame: bool) -> Rows:
     """Rounding toward zero, an FMA onto a positive anchor whose last place is the grid's floors its product.
 
     Each term is nudged away from zero, so that none but zero lies on the grid and none has crossed a point of it.
     A negative term is then floored to exactly one unit below its cut value, and the anchor starts higher by their
     count. For NaN or Inf in c the anchor's exponent wraps round to a finite one, and IEEE arithmetic carries every
-    special value as the hardware does.
+    special value as the hardware does. c must not be -0, which would count as negative.
     """
-    spec, step = strip.spec, strip.spec.aligned
-    places = lane_format(spec.lane).fraction_bits
-    anchors, starts = [], []
-    for each, top, negatives in zip(c, largest, strip.negative_products(), strict=True):
-        anchor = _top(strip, top, each, tame) + (2 * (places - step.aligned_bits) + 1 << places - 1)
-        raised = anchor + negatives
-        raised = (each < 0.0).select(raised + 1, raised)
-        anchors.append(anchor.view(spec.lane))
+    spec, step, fmt = strip.spec, strip.spec.aligned, lane_format(strip.spec.lane)
+    places = fmt.fraction_bits
+    half, floor = spec.lane.bits // 2, _floor(spec, tame)
+    fields = strip.by_row([strip.fields(top, step.floor if floor is None else floor) for top in largest])
+    uppers, starts = [], []
+    # Whole numbers are worked out on the halves of the lanes, of which a register holds twice as many.
+    for field, negatives, each in zip(fields, strip.by_row(strip.negative_products()), read_c(), strict=True):
+        upper = upper_halves(each)
+        of_c = upper & binade(fmt.bias + 1, spec.lane) >> half
+        if floor is None:
+            of_c = upper.equals(0).select(upper, of_c.max(binade(spec.arithmetic.acc.min_exponent, spec.lane) >> half))
+        anchor = of_c.max(field << places - half) + (2 * (places - step.aligned_bits) + 1 << places - half - 1)
+        raised = joined(negatives + (upper >> half - 1), anchor)
+        uppers.append(anchor)
         # c has at most `places` significant bits, so the smallest nudge that the lane can express is small enough.
         starts.append(each.intrinsic("fma", 1 + 2.0**-places, raised.view(spec.lane)))
     ends = strip.fold(starts, lambda _, total, a, b: a.intrinsic("fma", b, total), 0, spec.members)
+    anchors = [joined(upper.like(0), upper).view(spec.lane) for upper in uppers]
     return [_renormalize(spec, end - anchor, tame) for end, anchor in zip(ends, anchors, strict=True)]
 
 
@@ -154,13 +166,19 @@ def _add_groups(strip: Strip, units: Rows, scales: Rows, step: Grouped) -> Rows:
 
 def _top(strip: Strip, largest: Value, c: Value, tame: bool) -> Value:
     """The binade of the block's largest exponent, c and the floor included."""
-    spec, floor, lowest = strip.spec, strip.spec.aligned.floor, strip.spec.arithmetic.acc.min_exponent
-    of_c = finite_binade_of(c, lowest) if spec.step_for_step else binade_of(c)
-    if tame or spec.product_range[0] >= lowest or (floor is not None and floor >= lowest):
-        # No product can lie below a subnormal c, so a zero c may as well count as one.
-        return higher(strip.binades(largest, lowest if floor is None else max(floor, lowest)), of_c)
-    of_c = c.equals(0.0).select(of_c.like(0), higher(of_c, binade(lowest, spec.lane)))
+    spec, lowest = strip.spec, strip.spec.arithmetic.acc.min_exponent
+    of_c, floor = finite_binade_of(c, lowest) if spec.step_for_step else binade_of(c), _floor(spec, tame)
+    if floor is None:
+        of_c, floor = c.equals(0.0).select(of_c.like(0), higher(of_c, binade(lowest, spec.lane))), spec.aligned.floor
     return higher(strip.binades(largest, floor), of_c)
+
+
+def _floor(spec: KernelSpec, tame: bool) -> int | None:
+    """A floor that also covers a subnormal c, where no product can lie below one. A zero c may then count as one."""
+    floor, lowest = spec.aligned.floor, spec.arithmetic.acc.min_exponent
+    if floor is not None and floor >= lowest:
+        return floor
+    return lowest if tame or spec.product_range[0] >= lowest else None
 
 
 def _renormalize(spec: KernelSpec, total: Value, tame: bool) -> Value:

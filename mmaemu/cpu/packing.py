@@ -7,7 +7,8 @@ from typing import Literal
 from mmaemu.arithmetic.formats import Format
 from mmaemu.cpu.jit.codes import code_type, decode, decode_short, is_negative, magnitude_of, shortfall
 from mmaemu.cpu.jit.function import Variable
-from mmaemu.cpu.jit.values import Value
+from mmaemu.cpu.jit.halves import as_quarters, joined
+from mmaemu.cpu.jit.values import U32, Value
 from mmaemu.cpu.settings import Staging
 from mmaemu.cpu.spec import KernelSpec
 
@@ -31,8 +32,7 @@ def pack_block(
         return f.load(code_type(fmt, lanes), origin + lane * fmt.size + (k + position) * staging.pitch)
 
     def store_narrow(value: Value, address: Value) -> None:
-        copies = ((1 << packing.exponent.bits) - 1) // ((1 << plane_bits) - 1)
-        f.store(value.to(packing.exponent) * copies, address)
+        f.store(_spread_a(spec, value) if side == "a" else _spread_b(spec, value), address)
 
     for index in f.unrolled(sets, 1):
         start = out + index * packing.set_size
@@ -57,6 +57,20 @@ def pack_block(
                 pair = start + packing.planes_at + first // plane_bits * (2 * packing.exponent.size)
                 store_narrow(nonzeros.value & ~signs.value, pair)
                 store_narrow(nonzeros.value & signs.value, pair + packing.exponent.size)
+
+
+def _spread_a(spec: KernelSpec, narrow: Value) -> Value:
+    """32 bits for each row. They repeat its own exponent or plane, and then its partner's if it has one."""
+    copies, partner = range(U32.bits // spec.exponent.bits), spec.rows_together - 1
+    return narrow.shuffle(narrow, [row | copy & partner for row in range(narrow.type.lanes) for copy in copies])
+
+
+def _spread_b(spec: KernelSpec, narrow: Value) -> Value:
+    """The one-FMA method widens these by joining halves, so it gets them in the order for that."""
+    if not spec.one_fma:
+        return narrow
+    placed = as_quarters(narrow)
+    return placed if spec.rows_together == 1 else joined(placed, placed)
 
 
 def _value(spec: KernelSpec, side: Literal["a", "b"], code: Value, scale: Value | None) -> Value:

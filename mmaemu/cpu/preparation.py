@@ -3,6 +3,7 @@
 from typing import Any
 
 from mmaemu.arithmetic.epilogue import ADD_TOTAL, reads_scales
+from mmaemu.arithmetic.formats import FP32
 from mmaemu.arithmetic.order import ceil_div
 from mmaemu.cpu.advance import write_advance
 from mmaemu.cpu.epilogue import write_finish, write_promote, write_regrow, write_start
@@ -71,7 +72,7 @@ def _kernels(problem: Problem, spec: KernelSpec) -> Kernels[int]:
     return Kernels(
         advance=kernel(write_advance, spec),
         start=kernel(write_start, target, plan.arithmetic.acc, adapted) if has_c else 0,
-        regrow=kernel(write_regrow, target) if adapted else 0,
+        regrow=kernel(write_regrow, target) if adapted and plan.arithmetic.acc == FP32 else 0,
         promote=kernel(write_promote, target, plan.epilogue.promotion, bias) if order.run else 0,
         add=kernel(write_promote, target, (ADD_TOTAL,), None) if order.parts > 1 else 0,
         finish=kernel(write_finish, target, plan.epilogue.ending, bias, plan.out),
@@ -87,15 +88,17 @@ def _scratch(problem: Problem, spec: KernelSpec, tiling: Tiling) -> tuple[Scratc
         start, end = end, end + ceil_div(size, LINE) * LINE
         return start
 
-    def staging(line: int, has_scales: bool) -> Staging[int]:
-        size = tiling.depth * _pitch(line)
-        return Staging(room(size), room(size * has_scales), _pitch(line))
+    def staging(pitch: int, has_scales: bool) -> Staging[int]:
+        size = tiling.depth * pitch
+        return Staging(room(size), room(size * has_scales), pitch)
 
     pitch = _pitch(tiling.columns * 4)
     rectangle = tiling.rows * pitch
     scratch = Scratch(
-        a=staging(tiling.rows * arithmetic.a.size, "block_a" in views),
-        b=staging(tiling.columns * arithmetic.b.size, "block_b" in views),
+        a=staging(
+            arithmetic.a.size if spec.has_shortcut else _pitch(tiling.rows * arithmetic.a.size), "block_a" in views
+        ),
+        b=staging(_pitch(tiling.columns * arithmetic.b.size), "block_b" in views),
         row_scales=room(tiling.rows * 4),
         column_scales=room(pitch),
         work=room(spec.work_size(tiling.rows, tiling.depth // arithmetic.step.block)),

@@ -4,15 +4,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, assert_never
 
-from mmaemu.arithmetic.formats import FP32, Format
+from mmaemu.arithmetic.formats import BF16, E4M3, E5M2, FP16, FP32, Format
 from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arithmetic.steps import Aligned, Arithmetic, Exact, FmaChain, Grouped, LateAdd, Pairwise, Staged, Step
 from mmaemu.cpu.jit.target import Target
-from mmaemu.cpu.jit.values import F32, F64, U8, U16, U32, Type
+from mmaemu.cpu.jit.values import F32, F64, U8, U16, U32, Type, unsigned
 
 PANEL_ROWS = 16
 PANEL_VECTORS = 4  # so that one register holds a panel's exponents
 
+LOWEST_ORDINARY = -101  # from this exponent up, the grids of `one_row.py` are normal in float32
 
 Method = Literal["integers", "one_fma", "step_for_step"]  # the fastest first, among those that suit an instruction
 
@@ -86,6 +87,7 @@ class KernelSpec:
     target: Target
     method: Method
     vectors: int = PANEL_VECTORS  # registers across a panel; fewer suit tiny matrices
+    one_row: bool = False  # whether each task has only one
 
     @property
     def is_exact(self) -> bool:
@@ -98,6 +100,24 @@ class KernelSpec:
             case "step_for_step":
                 return True
         assert_never(self.method)
+
+    @property
+    def has_shortcut(self) -> bool:
+        """Whether `one_row.py` is tried first."""
+        arithmetic, step, fmt = self.arithmetic, self.arithmetic.step, self.arithmetic.a
+        return (
+            self.one_row
+            and isinstance(step, Aligned)
+            and not self.step_for_step
+            and fmt in (E4M3, E5M2, FP16, BF16)
+            and (arithmetic.b, arithmetic.acc, arithmetic.scale) == (fmt, FP32, None)
+            and arithmetic.min_exponent(fmt) == fmt.min_exponent
+            and step.rounding == "toward_zero"
+            and step.block in (4, 8, 16, 32)
+            and step.aligned_bits <= 25
+            and 4 * step.block << step.aligned_bits <= 2**31  # the products' sum fits 32 bits
+            and (step.floor is None or step.floor <= LOWEST_ORDINARY)
+        )
 
     @cached_property
     def needs(self) -> Needs:
@@ -120,8 +140,8 @@ class KernelSpec:
 
     @property
     def adapts_c(self) -> bool:
-        """Whether a c that starts a chain could be too large or too precise for the lanes."""
-        return self.one_fma and self.lane == F32 and self.arithmetic.acc == FP32
+        """Whether a c that starts a chain could be -0, or too large or too precise for the lanes."""
+        return self.one_fma and self.lane == F32
 
     @property
     def columns(self) -> int:
@@ -131,11 +151,16 @@ class KernelSpec:
     def strip_rows(self) -> int:
         """Rows whose sums fill half the registers together; with their scales, for the integer method."""
         per_row = self.vectors * (1 if self.one_fma else 2)
-        return 1 if self.step_for_step else min(self.target.registers // (2 * per_row), 4)
+        return 1 if self.step_for_step or self.one_row else min(self.target.registers // (2 * per_row), 4)
 
     @property
     def exponent(self) -> Type:
         return U8 if self.lane == F32 else U16
+
+    @property
+    def rows_together(self) -> int:
+        """How many rows' exponents or planes one load spreads over a register. They take neighbouring lanes."""
+        return 2 if self.one_fma and not self.one_row else 1
 
     @property
     def members(self) -> int:
@@ -148,7 +173,8 @@ class KernelSpec:
 
     @cached_property
     def b(self) -> Packing:
-        return self._packing(self.columns, self.exponent)
+        """Exponents and planes are repeated for each of `rows_together`."""
+        return self._packing(self.columns, unsigned(self.exponent.bits * self.rows_together))
 
     def work_size(self, rows: int, blocks: int) -> int:
         """Bytes for one block of b, the sums of one panel, and all of a."""

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from mmaemu.arithmetic.blocks import NO_FLOOR
 from mmaemu.cpu.jit.function import Function, Variable
+from mmaemu.cpu.jit.halves import joined
 from mmaemu.cpu.jit.rounding import lane_format
-from mmaemu.cpu.jit.values import U32, Operand, Value, unsigned
+from mmaemu.cpu.jit.values import U32, Operand, Type, Value, unsigned
 from mmaemu.cpu.spec import KernelSpec
 
 Rows = list[Value]  # one panel-wide vector for each row of a strip
@@ -32,6 +33,22 @@ class Strip:
     def set(self, index: Value) -> "Strip":
         a, b = self.a + index * self.spec.a.set_size, self.b + index * self.spec.b.set_size
         return replace(self, a=a, b=b, lookahead=self.lookahead and self.lookahead.set(index))
+
+    @property
+    def groups(self) -> range:
+        """The first of each of `rows_together`. Exponents, planes and counts have one vector for each such group."""
+        return range(0, self.rows, self.spec.rows_together)
+
+    @property
+    def narrow_type(self) -> Type:
+        return self.spec.exponent.times(self.spec.columns * self.spec.rows_together)
+
+    def by_row(self, groups: list[Value]) -> Rows:
+        """For the one-FMA method: a vector for each row, in the width and the order of its lanes' halves."""
+        if self.spec.rows_together == 1:
+            return [joined(group, 0) for group in groups]
+        pairs, bits = [group.view(self.spec.b.exponent) for group in groups], self.spec.exponent.bits
+        return [row for pair in pairs for row in (pair & (1 << bits) - 1, pair >> bits)][: self.rows]
 
     def zeros(self) -> Rows:
         return [self.function.constant(self.spec.b.value, 0.0)] * self.rows
@@ -68,38 +85,44 @@ class Strip:
         return search.result()
 
     def binades(self, largest: Value, floor: int | None) -> Value:
-        """Packed exponents of products as binades, none below `floor`, which also stands where all were zero."""
+        lane = self.spec.lane
+        return self.fields(largest, floor).to(unsigned(lane.bits)) << lane_format(lane).fraction_bits
+
+    def fields(self, largest: Value, floor: int | None) -> Value:
+        """Packed exponents of products as the lane's biased ones, none below `floor`, which stands for all zeros."""
         spec, fmt = self.spec, lane_format(self.spec.lane)
-        lowest = max(NO_FLOOR if floor is None else floor, fmt.min_exponent) + fmt.bias
-        field = (largest >= 2 * spec.span).select(largest + (fmt.bias - spec.packed_product(0)), lowest)
-        if lowest - fmt.bias > spec.product_range[0]:
-            field = field.max(lowest)
-        return field.to(unsigned(spec.lane.bits)) << fmt.fraction_bits
+        lowest = max(NO_FLOOR if floor is None else floor, fmt.min_exponent)
+        to_field = fmt.bias - spec.packed_product(0)
+        if spec.product_range[0] <= lowest <= spec.product_range[1]:
+            return largest.max(spec.packed_product(lowest)) + to_field
+        if lowest > spec.product_range[1]:
+            return largest.like(lowest + fmt.bias)
+        return (largest >= 2 * spec.span).select(largest + to_field, lowest + fmt.bias)
 
     def negative_products(self) -> Rows:
         """How many products are below zero."""
         f, spec = self.function, self.spec
-        counts = [Variable(f.constant(spec.b.exponent, 0)) for _ in range(self.rows)]
+        counts = [Variable(f.constant(self.narrow_type, 0)) for _ in self.groups]
         for pair in f.unrolled(spec.b.plane_count, UNROLL):
             a_positive, b_positive = self.narrow(spec.a.planes_at, spec.b.planes_at, pair * 2)
             a_negative, b_negative = self.narrow(spec.a.planes_at, spec.b.planes_at, pair * 2 + 1)
             for row, count in enumerate(counts):
                 count.value += (a_positive[row] & b_negative | a_negative[row] & b_positive).intrinsic("ctpop")
-        return [count.value.to(unsigned(spec.lane.bits)) for count in counts]
+        return [count.value for count in counts]
 
     def narrow(self, a_at: int, b_at: int, index: Value) -> tuple[Rows, Value]:
         """As `factors`, for exponents or planes."""
         f, spec = self.function, self.spec
         first = self.a + self.row * U32.size + index * spec.a.exponent.size + a_at
         words = spec.b.exponent.size // U32.size
-        a = [f.load(U32, first + row * U32.size).repeat(words).view(spec.exponent) for row in range(self.rows)]
-        return a, f.load(spec.b.exponent, self.b + index * spec.b.exponent.size + b_at)
+        a = [f.load(U32, first + row * U32.size).repeat(words).view(spec.exponent) for row in self.groups]
+        return a, f.load(self.narrow_type, self.b + index * spec.b.exponent.size + b_at)
 
 
 class ExponentSearch:
     def __init__(self, strip: Strip) -> None:
         self._strip = strip
-        self._largest = [Variable(strip.function.constant(strip.spec.b.exponent, 0)) for _ in range(strip.rows)]
+        self._largest = [Variable(strip.function.constant(strip.narrow_type, 0)) for _ in strip.groups]
 
     def include(self, member: Value) -> None:
         spec = self._strip.spec
@@ -124,13 +147,13 @@ class Lookahead:
     @classmethod
     def starting_at(cls, strip: Strip) -> "Lookahead":
         f, spec = strip.function, strip.spec
-        first = cls(strip, f.array(spec.b.exponent, strip.rows * spec.needs.sets))
+        first = cls(strip, f.array(spec.b.exponent, len(strip.groups) * spec.needs.sets))
         for index in f.unrolled(spec.needs.sets, 1):
             first.set(index).keep(strip.set(index).largest_exponents())
         return first
 
     def set(self, index: Value) -> "Lookahead":
-        size = self.strip.rows * self.strip.spec.b.exponent.size
+        size = len(self.strip.groups) * self.strip.spec.b.exponent.size
         return Lookahead(self.strip.set(index), self.address + index * size)
 
     def keep(self, largest: Rows) -> None:
@@ -138,5 +161,5 @@ class Lookahead:
             top.function.store(top, self.address + row * top.type.size)
 
     def kept(self) -> Rows:
-        type_ = self.strip.spec.b.exponent
-        return [self.strip.function.load(type_, self.address + row * type_.size) for row in range(self.strip.rows)]
+        f, type_ = self.strip.function, self.strip.narrow_type
+        return [f.load(type_, self.address + index * type_.size) for index in range(len(self.strip.groups))]

@@ -70,7 +70,8 @@ def choose_tiling(problem: Problem, spec: KernelSpec, most_threads: int) -> Tili
         """Threads never finish together: one is left with part of a task."""
         return (ceil_div(tasks(*sides), threads) + 0.25 * (threads > 1)) * _cost(*sides)
 
-    sides = product(_sides(plan.m, MOST_ROWS, PANEL_ROWS), _sides(plan.n, most_columns, spec.columns))
+    heights = [1] if spec.one_row else _sides(plan.m, MOST_ROWS, PANEL_ROWS)
+    sides = product(heights, _sides(plan.n, most_columns, spec.columns))
     rows, columns = min(sides, key=duration)
     block, count = plan.arithmetic.step.block, tasks(rows, columns)
     return Tiling(min(rows, plan.m), columns, _round_up(min(depth, plan.k), block), count, min(threads, count))

@@ -64,6 +64,24 @@ def test_the_fastest_kernel_passes_its_self_test(each):
     assert backend.trusted_spec(each.arithmetic) == fastest(each.arithmetic)
 
 
+@pytest.mark.skipif("avx2" not in TARGETS, reason="needs x86-64 with FMA")
+@pytest.mark.parametrize("each", SAMPLE[:3:2], ids=str)
+def test_one_fma_in_registers_as_narrow_as_arm64s(each):
+    narrow = Target(TARGETS["avx2"].triple, "x86-64-v2", "+fma,+f16c")
+    case = from_every_generator(each.arithmetic, 5, 2 * each.arithmetic.step.block + 3, 20)
+    spec = backend.candidates(each.arithmetic, narrow)[0]
+    assert (spec.one_fma, narrow.vector_bytes) == (True, 16)
+    assert_agrees(*case, spec, replace(spec, one_row=True), replace(spec, vectors=2))
+
+
+@pytest.mark.parametrize("each", SAMPLE[:4], ids=str)
+def test_a_c_of_minus_zero_is_not_negative(each):
+    arithmetic = each.arithmetic
+    a, b = np.ones((3, 5), arithmetic.a.dtype), np.ones((5, 2), arithmetic.b.dtype)
+    c = np.array([0, 1], arithmetic.acc.code_dtype) | 1 << arithmetic.acc.bits - 1
+    assert_agrees(plan_of(arithmetic, 3, 5, 2), Operands(codes(a), codes(b), c), fastest(arithmetic))
+
+
 def test_a_processor_without_fma_gets_the_method_that_needs_none():
     old = Target("x86_64-unknown-linux-gnu", "x86-64-v2", "+sse4.2,-fma,+fma4")
     assert [spec.method for spec in backend.candidates(SAMPLE[0].arithmetic, old)] == ["step_for_step"]

@@ -17,7 +17,7 @@ def magnitude_of(codes: Value, fmt: Format) -> Value:
 
 
 def is_negative(codes: Value, fmt: Format) -> Value:
-    return _signed(codes << 8 * fmt.size - fmt.bits) < 0
+    return as_signed(codes << 8 * fmt.size - fmt.bits) < 0
 
 
 def decode(codes: Value, fmt: Format) -> Value:
@@ -68,9 +68,14 @@ def _fits_fp16(fmt: Format, target: Target) -> bool:
 def _through_fp16(codes: Value, fmt: Format) -> Value:
     """With its fields in fp16's places, a code is its value times a power of two, subnormals included."""
     unused = 8 * fmt.size - fmt.bits
-    sign_extended = _signed(codes << unused).to(I16) >> unused
+    sign_extended = as_signed(codes << unused).to(I16) >> unused
     mask = fmt.signed << 15 | 0x7FFF >> FP16.exponent_bits - fmt.exponent_bits
-    word = sign_extended << FP16.fraction_bits - fmt.fraction_bits & mask
+    shift = FP16.fraction_bits - fmt.fraction_bits
+    word = sign_extended << shift
+    if fmt.specials == "nan" and fmt.signed and fmt.exponent_bits == FP16.exponent_bits - 1:
+        # The exponent's top bit is a copy of the sign. Adding one carries into it only from NaN.
+        return (word ^ (word + (1 << shift) & 0x4000)).view(F16).to(F32)
+    word &= mask
     if fmt.specials in ("nan", "fnuz"):
         word = _is_nan(codes, fmt).select(word.like(-1), word)
     return word.view(F16).to(F32)
@@ -88,7 +93,7 @@ def _by_fields(codes: Value, fmt: Format) -> Value:
     return (bits | codes.to(U32) >> fmt.bits - 1 << 31 if fmt.signed else bits).view(F32)
 
 
-def _signed(codes: Value) -> Value:
+def as_signed(codes: Value) -> Value:
     return codes.view(codes.type._replace(kind="signed"))
 
 

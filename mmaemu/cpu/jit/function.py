@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 
 from mmaemu.cpu.jit.target import Target
-from mmaemu.cpu.jit.values import BOOL, I64, U32, Operand, Type, Value
+from mmaemu.cpu.jit.values import BOOL, I64, U32, Displaced, Operand, Type, Value
 
 
 class Function:
@@ -41,7 +41,7 @@ class Function:
         return Value(self, type_, type_.literal(number))
 
     def integer(self, number: Operand) -> Value:
-        return number if isinstance(number, Value) else self.constant(I64, number)
+        return number if isinstance(number, Value) else Displaced(self, None, int(number))
 
     def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value:
         return self.emit(result, self._call_of(name, str(result), [str(argument) for argument in arguments]))
@@ -56,7 +56,11 @@ class Function:
         return self.emit(I64, f"call i64 {self.pointer(address).removeprefix('ptr ')}({listed})")
 
     def pointer(self, address: Value) -> str:
-        return f"ptr {self.emit(I64, f'inttoptr {address} to ptr').name}"
+        base, offset = Displaced.parts(address)
+        pointer = "null" if base is None else self.emit(I64, f"inttoptr {base} to ptr").name
+        if offset:
+            pointer = self.emit(I64, f"getelementptr i8, ptr {pointer}, i64 {offset}").name
+        return f"ptr {pointer}"
 
     def load(self, type_: Type, address: Value) -> Value:
         return self.emit(type_, f"load {type_}, {self.pointer(address)}, align 1")
@@ -148,7 +152,7 @@ class Function:
         looped = length - length % factor if length >= 2 * factor else 0
         if looped:
             for start in self.range(0, looped, factor):
-                yield from (start + offset for offset in range(factor))
+                yield from (Displaced(self, start, offset) for offset in range(factor))
         yield from map(self.integer, range(looped, length))
 
     def leave(self, result: Operand = 0) -> None:

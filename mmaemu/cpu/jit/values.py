@@ -66,6 +66,8 @@ class Value:
         raise TypeError("a kernel's value is not known while it is being written; use Function.when")
 
     def __add__(self, other: Operand) -> "Value":
+        if self.type == I64 and isinstance(other, Displaced):
+            return other + self
         return self._binary(other, "add", float="fadd")
 
     def __sub__(self, other: Operand) -> "Value":
@@ -171,10 +173,11 @@ class Value:
     def convert(self, lane: Type) -> "Value":
         """From float to signed integer, cutting toward zero; or back, rounding as the processor's mode says.
 
-        A lane that no integer holds is undefined, so it must be selected away.
+        A lane that no integer holds comes out as any number.
         """
         result = lane.times(self.type.lanes)
-        return self.function.emit(result, f"{'sitofp' if lane.kind == 'float' else 'fptosi'} {self} to {result}")
+        converted = self.function.emit(result, f"{'sitofp' if lane.kind == 'float' else 'fptosi'} {self} to {result}")
+        return self.function.emit(result, f"freeze {converted}")
 
     def view(self, lane: Type) -> "Value":
         """The same bits as lanes of another type."""
@@ -196,3 +199,34 @@ class Value:
         else:
             opcode = "icmp " if relation in ("eq", "ne") else f"icmp {self.type.kind[0]}"
         return self.function.emit(BOOL.times(self.type.lanes), f"{opcode}{relation} {self}, {self.like(other).name}")
+
+
+class Displaced(Value):
+    """A 64-bit integer whose constant term is kept apart through sums and multiples.
+
+    Addresses in an unrolled loop then share a register. Otherwise LLVM gives each one a counter, and runs out.
+    """
+
+    def __init__(self, function: "Function", base: Value | None, offset: int) -> None:
+        self._base, self._offset = base, offset
+        name = I64.literal(offset) if base is None else base._binary(offset, "add").name
+        super().__init__(function, I64, name)
+
+    @staticmethod
+    def parts(number: Operand) -> tuple[Value | None, int]:
+        if isinstance(number, Displaced):
+            return number._base, number._offset
+        return (number, 0) if isinstance(number, Value) else (None, int(number))
+
+    def __add__(self, other: Operand) -> Value:
+        if isinstance(other, Value) and other.type != I64:
+            return super().__add__(other)
+        base, offset = self.parts(other)
+        if self._base is not None:
+            base = self._base if base is None else self._base + base
+        return Displaced(self.function, base, self._offset + offset)
+
+    def __mul__(self, other: Operand) -> Value:
+        if isinstance(other, Value):
+            return super().__mul__(other)
+        return Displaced(self.function, None if self._base is None else self._base * other, self._offset * int(other))
