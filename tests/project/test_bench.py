@@ -14,7 +14,7 @@ import pytest
 from benchmark import ROOT, cli, page, results, runner, sweep, timing
 from benchmark.calls import make_repeat
 from benchmark.operands import make_operands
-from benchmark.problems import Problem, Run, Target
+from benchmark.problems import WITHOUT_WGMMA, Problem, Run, Target
 from benchmark.results import score_of
 from benchmark.samples import reference_sample
 from tests.conftest import why_no_gpu
@@ -106,7 +106,9 @@ def test_every_row_of_the_sweep_runs(faults):
     *_, measured = runner.Runner(cli.Gpu(), None, True, None).measure(runs)
     assert measured.keys() == set(runs)
     for run, figures in measured.items():
-        may_skip = run.is_peer or run.kernel == "cublas" or run.problem.interface == "emulate"
+        may_skip = (
+            run.is_peer or run.kernel in ("cublas", *WITHOUT_WGMMA) or run.problem.interface in ("emulate", "jax.jit")
+        )
         allowed = ("ok", "skipped") if may_skip or run.problem.arrays == "torch" else ("ok",)
         assert figures["status"] in allowed, (run, figures)
 
@@ -145,6 +147,23 @@ def test_a_sample_is_part_of_the_whole_result(options):
     sample = reference_sample(problem)
     assert sample.want.size >= 16384
     assert np.array_equal(whole.view(sample.want.dtype)[sample.where], sample.want)
+
+
+def test_a_sample_of_attention_is_part_of_the_whole_result():
+    problem = Problem(200, 64, 300, formats=("bf16", "bf16"), batch=3, interface="attention")
+    whole = make_repeat(problem, "reference", make_operands(problem))(1)
+    sample = reference_sample(problem)
+    assert np.array_equal(whole.view(sample.want.dtype)[sample.where], sample.want)
+
+
+def test_decode_shapes_are_drawn_afresh_and_replace_those_published():
+    draws = [[row.run.problem for row in sweep.sweep_rows(["decode"])] for _ in range(5)]
+    assert len({problem.shape for draw in draws for problem in draw}) > sweep.DECODED_LAYERS
+    assert all(problem.m <= 16 and problem.k * problem.n >= 40e6 for draw in draws for problem in draw)
+    row = results.read(VERSION_1)["rows"][0]
+    old, new = ({"rows": [row | {"group": group, "shape": shape} for group in ("decode", "rows")]} for shape in "ab")
+    kept = [(row["group"], row["shape"]) for row in results.merged(old, new)["rows"]]
+    assert kept == [("rows", "a"), ("decode", "b"), ("rows", "b")]
 
 
 def test_every_contestant_leads_a_round():
@@ -187,7 +206,7 @@ def test_publishing_merges_rows_and_keeps_text_as_text(faults, bench, tmp_path, 
     monkeypatch.setattr(cli, "DOCS", tmp_path)
     (tmp_path / "performance.md").write_text(f"before\n{page.START}stale\n{page.END}after\n")
     monkeypatch.setattr(sweep, "SEVEN_B", Problem(4, 32, 8))
-    for arguments in "--only ^[hv]4 --commit first", "--only ^h --commit <b>|second":
+    for arguments in "--only ^[hv]4 --commit first", "--only ^h.\\s --commit <b>|second":
         assert bench(f"--sweep kernels {arguments} --publish")[0] == 0
     rows = results.read(tmp_path / "results" / "pretend-gpu.json")["rows"]
     assert {row["kernel"]: row["commit"][-5:] for row in rows} == {"v4": "first"} | dict.fromkeys(
@@ -229,5 +248,5 @@ def test_a_damaged_results_file_is_refused_before_anything_is_published(damage, 
 
 @pytest.mark.gpu
 def test_on_a_real_gpu(bench):
-    status, record = bench("--kernels v1,v4,h1 --shape 200x320x264")
-    assert (status, [row["status"] for row in record["rows"]]) == (0, ["ok"] * 3)
+    status, record = bench("--kernels v1,v4,h1,ht:mma.sync --shape 200x320x264")
+    assert (status, [row["status"] for row in record["rows"]]) == (0, ["ok"] * 4)

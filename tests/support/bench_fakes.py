@@ -4,10 +4,11 @@ import sys
 import time
 from types import SimpleNamespace
 
-import mmaemu.cuda
+import mmaemu.cuda.attention
 from benchmark import gpu, runner
 from benchmark.calls import example_array
 from mmaemu import reference
+from mmaemu.reference import attention
 
 
 class Driver:
@@ -53,6 +54,7 @@ def pretend_gpu(monkeypatch, arrays="numpy"):
     monkeypatch.setattr(gpu, "device_info", lambda: DEVICE)
     monkeypatch.setitem(sys.modules, "pynvml", NVML)
     monkeypatch.setattr(mmaemu.cuda, "run_from_host", run_from_host)
+    monkeypatch.setattr(mmaemu.cuda.attention, "run_from_host", lambda plan, codes, backend: attention.run(plan, codes))
     monkeypatch.setattr(mmaemu.cuda, "families", lambda arithmetic: ("plain", "fma", "tensor"))
     monkeypatch.setattr(runner, "example_array", lambda held, _: example_array(arrays if held == "device" else held))
     return faults

@@ -11,16 +11,19 @@ from typing import Any
 import numpy as np
 
 import mmaemu.cuda
+from benchmark import without_wgmma
 from benchmark.operands import Array
-from benchmark.problems import Problem
+from benchmark.problems import WITHOUT_WGMMA, Problem
 from mmaemu.arithmetic.formats import BY_DTYPE
 from mmaemu.arrays import kind_of
 from mmaemu.arrays.host import codes_of, to_numpy
+from mmaemu.arrays.kind import DeviceKind
 from mmaemu.plans.matmul import Operands
 
 Repeat = Callable[[int], Any]  # makes the call so many times and returns the last result
 
 DEVICE_LIBRARIES = ("torch", "DeviceArray", "CuPy")  # all work on the legacy default stream
+ATTENTION_SCALE = 2**-14  # which brings the scores near 1
 
 
 class UnavailableError(RuntimeError):
@@ -73,6 +76,8 @@ def _inside_jit(problem: Problem, kernel: str, operands: Operands[Any]) -> Repea
         raise UnavailableError("jax is not installed")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = import_module("jax")
+    if problem.arrays == "device" and jax.default_backend() != "gpu":
+        raise UnavailableError("install a CUDA build of jax")
     device = jax.devices("gpu" if problem.arrays == "device" else "cpu")[0]
     a, b = (jax.device_put(np.ascontiguousarray(to_numpy(x, "an operand")), device) for x in operands[:2])
     call = jax.jit(partial(mmaemu.matmul, preset=problem.preset, backend=kernel))
@@ -90,6 +95,16 @@ def _call(problem: Problem, kernel: str, operands: Operands[Any]) -> Callable[[]
     options: dict[str, Any] = {"preset": problem.preset, "backend": kernel}
     if kernel == "numpy":
         return partial(np.matmul, *(to_numpy(x, "an operand").astype(np.float32, order="K") for x in (a, b)))
+    if kernel in WITHOUT_WGMMA:
+        kind = kind_of(a)
+        if not isinstance(kind, DeviceKind) or kind.cuda_index(kind.place(a)) is None:
+            raise UnavailableError("this kernel needs arrays on a GPU")
+        return without_wgmma.prepare(problem, operands, kind)
+    if problem.interface == "attention":  # cuDNN's walk is the same for a sample of the queries
+        if isinstance(a, mmaemu.cuda.DeviceArray):
+            raise UnavailableError("this call needs torch or CuPy")
+        queries, keys = a[None], b.swapaxes(-1, -2)[None]
+        return lambda: mmaemu.attention(queries, keys, keys, scale=ATTENTION_SCALE, recipe="cudnn", **options)[0]
     if kernel == "cublas" or problem.interface == "emulate":
         if kind_of(a).name != "torch":
             raise UnavailableError("this call needs torch")

@@ -6,7 +6,17 @@ from dataclasses import replace
 
 import mmaemu.cuda
 from benchmark import sweep
-from benchmark.problems import CPU_KERNELS, LAYERS, Problem, Row, Run, against_numpy, against_peer, run_of
+from benchmark.problems import (
+    CPU_KERNELS,
+    LAYERS,
+    WITHOUT_WGMMA,
+    Problem,
+    Row,
+    Run,
+    against_numpy,
+    against_peer,
+    run_of,
+)
 from mmaemu.arithmetic.formats import FORMATS, INPUT_FORMATS
 from mmaemu.dispatch import BACKENDS, SHORT_NAMES
 from mmaemu.plans.matmul import FAMILIES
@@ -46,7 +56,7 @@ def _searched_text(run: Run) -> str:
 
 
 def _kernel_rows(options: argparse.Namespace) -> list[Row]:
-    kernels = _listed(options.kernels, [*BACKENDS, *RIVALS], "kernel") + ["cublas"] * options.cublas
+    kernels = _listed(options.kernels, [*BACKENDS, *WITHOUT_WGMMA, *RIVALS], "kernel") + ["cublas"] * options.cublas
     formats = _listed(options.format, [fmt.name for fmt in INPUT_FORMATS], "format")
     names = ("acc", "data", "batch", "row_major_b", "c", "promote_every", "split_k")
     stated, rows = {name: getattr(options, name) for name in names}, []

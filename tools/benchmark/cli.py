@@ -12,6 +12,7 @@ from benchmark.calls import DEVICE_LIBRARIES, UnavailableError
 from benchmark.choice import RIVALS, chosen_rows, served
 from benchmark.gpu import Gpu
 from benchmark.operands import DATA_NAMES
+from benchmark.problems import WITHOUT_WGMMA
 from benchmark.runner import Runner
 from mmaemu.dispatch import BACKENDS
 
@@ -24,7 +25,7 @@ def parser() -> argparse.ArgumentParser:
         description="Check kernels for bits, then time whole calls. Exits 1 if one of ours fails or gives wrong bits.",
     )
     job = parser.add_argument_group("what to do (by default, --kernels v1,v4,h1)").add_mutually_exclusive_group()
-    job.add_argument("--kernels", default="v1,v4,h1", help=f"any of {', '.join((*BACKENDS, *RIVALS))}")
+    job.add_argument("--kernels", default="v1,v4,h1", help=f"any of {', '.join((*BACKENDS, *WITHOUT_WGMMA, *RIVALS))}")
     job.add_argument("--sweep", metavar="GROUPS", help=f"any of {', '.join((*sweep.SETS, *sweep.GROUPS))}")
     job.add_argument("--page", action="store_true", help="update docs/performance.md from docs/results/")
     job.add_argument("--add", type=Path, nargs="+", metavar="FILE", help="merge into docs/results/, then --page")

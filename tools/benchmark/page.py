@@ -12,7 +12,9 @@ COLUMNS = ("kernel", "preset", "MxKxN", "variant", "median", "a call", "against 
 HEADLINES = (  # patterns for "group kernel shape variant"
     r"kernels (?!peer).*",
     r"rows (ht|native) 1x.*",
-    r"formats auto 2048x\S+ bf16",
+    r"decode (ht|auto) .*",
+    r"formats auto 2048x\S+ (bf16|.* scales|mx scales)",
+    r"attention .*attention.*",
     r"(interfaces auto|cpu-interfaces cpu) \S+ bf16, mm.*",
     r"cpu-shapes cpu (\S+ NumPy|512x\S+ bf16.*)",
 )

@@ -7,6 +7,7 @@ from mmaemu.dispatch import SHORT_NAMES
 
 LAYERS = {"1b": (1920, 5760), "7b": (4096, 12288), "40b": (8192, 24576)}  # K x N of Evo 2's FP8 projections
 CPU_KERNELS = ("cpu", "reference", "numpy", "peer:reference")
+WITHOUT_WGMMA = ("ht:mma.sync", "vt:mma.sync")  # the kernels that `ht` and `vt` are on other GPUs than Hopper
 BLOCK_SCALES = {"mx": ("e8m0", 32), "nvfp4": ("ue4m3", 16)}
 
 Measure = Literal["time", "host time", "first call", "memory"]
@@ -14,6 +15,8 @@ Measure = Literal["time", "host time", "first call", "memory"]
 
 @dataclass(frozen=True)
 class Problem:
+    """In attention, `batch` heads of `m` queries meet `n` keys of dim `k`, and the keys serve as values too."""
+
     m: int
     k: int
     n: int
@@ -26,13 +29,13 @@ class Problem:
     c: bool = False
     promote_every: int | None = None
     split_k: int = 1
-    interface: Literal["matmul", "mm", "scaled_mm", "emulate", "jax.jit"] = "matmul"
+    interface: Literal["matmul", "mm", "scaled_mm", "emulate", "jax.jit", "attention"] = "matmul"
     scales: str | None = None  # "mx" or "nvfp4" for matmul; "tensor", "row" or "block" for scaled_mm and emulate
     arrays: Literal["device", "numpy", "torch"] = "device"  # "torch" is torch on the host
 
     @property
     def products(self) -> int:
-        return max(self.batch, 1) * self.m * self.k * self.n
+        return max(self.batch, 1) * self.m * self.k * self.n * (2 if self.interface == "attention" else 1)
 
     @property
     def shape(self) -> str:
@@ -103,7 +106,7 @@ class Row(NamedTuple):
 
 def run_of(problem: Problem, kernel: str, measure: Measure = "time") -> Run:
     """The run on the preset that a short name, ours or the peer's, implies."""
-    name = kernel.removeprefix("peer:").replace("v9", "v4")
+    name = kernel.removeprefix("peer:").removesuffix(":mma.sync").replace("v9", "v4")
     return Run(replace(problem, preset=SHORT_NAMES[name][0]) if name in SHORT_NAMES else problem, kernel, measure)
 
 

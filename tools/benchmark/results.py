@@ -50,9 +50,14 @@ def make_record(machine: Record, short: bool, rows: Sequence[Row], measured: Map
 
 
 def merged(old: Record, new: Record) -> Record:
-    """Both records' rows; one that was measured again keeps its place and takes the new figures."""
+    """Both records' rows; one that was measured again keeps its place and takes the new figures.
+
+    Decode shapes are drawn afresh at each run, so new ones replace all the old.
+    """
+    redrawn = {"decode"} & {row["group"] for row in new["rows"]}
+    kept = [row for row in old["rows"] if row["group"] not in redrawn]
     identity = itemgetter("group", "kernel", "preset", "shape", "variant", "measure")
-    return new | {"rows": list({identity(row): row for row in old["rows"] + new["rows"]}.values())}
+    return new | {"rows": list({identity(row): row for row in kept + new["rows"]}.values())}
 
 
 def write(path: Path, record: Record) -> None:

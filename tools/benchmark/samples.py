@@ -31,6 +31,8 @@ class Sample(NamedTuple):
 
 
 def reference_sample(problem: Problem) -> Sample:
+    if problem.interface == "attention":
+        return _attention_sample(problem)
     rows = _spread(problem.m, max(128, OUTPUTS // problem.n))
     columns = _spread(problem.n, -(-OUTPUTS // len(rows)))
     scale_columns = columns
@@ -51,6 +53,13 @@ def reference_sample(problem: Problem) -> Sample:
     )
     want = make_repeat(problem.without_torch(), "reference", part)(1)
     return Sample(where, want.view(f"u{want.itemsize}"))
+
+
+def _attention_sample(problem: Problem) -> Sample:
+    heads, rows, whole = _spread(problem.batch, 2), _spread(problem.m, 128), make_operands(problem)
+    part = whole._replace(a=whole.a[np.ix_(heads, rows)], b=whole.b[heads])
+    want = make_repeat(problem, "reference", part)(1)
+    return Sample(np.ix_(heads, rows, np.arange(problem.k)), want.view(f"u{want.itemsize}"))
 
 
 def _spread(size: int, count: int) -> Array:

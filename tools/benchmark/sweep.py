@@ -1,18 +1,22 @@
 """The sweep's rows, by group. Absolute GPU targets are for an H100 SXM."""
 
+import random
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any
 
 from benchmark.problems import LAYERS, Problem, Row, Run, Target, against_numpy, against_peer, run_of
+from cublas.wanted import models
+from mmaemu.library.model_layers import layers_of
 from mmaemu.plans.matmul import FAMILIES
 
 Entries = Iterator[tuple[Run, list[Target]]]
 
 TERA, MEGABYTE = 1e12, 1e6
 SEVEN_B = Problem(2048, *LAYERS["7b"])
-KERNEL_TARGETS = {"ht": 50, "vt": 42, "h4": 13.3, "v4": 12, "h1": 3.0, "v1": 2.7, "native": 300}
+KERNEL_TARGETS = {"ht": 60, "vt": 48, "ht:mma.sync": 42, "h4": 13.3, "v4": 12, "h1": 3.0, "v1": 2.7, "native": 300}
+DECODED_LAYERS, DECODED_WEIGHTS = 3, range(40_000_000, 250_000_000)  # larger ones take long to make and check
 
 # M x K x N, with the least share of NumPy's float32 matmul for 8-bit and for wider formats.
 CPU_TARGETS = {(64, 1920, 256): (0.4, 0.2), (512, 4096, 2048): (0.5, 0.22), (1, 4096, 4096): (0.22, 0.12)}
@@ -27,15 +31,17 @@ OPTIONS: list[dict[str, Any]] = [
     {"row_major_b": True},
 ]
 WIDE_FORMATS = {"fp16": "volta ampere hopper", "bf16": "ampere blackwell", "tf32": "ampere hopper"}
+BLACKWELL_TARGETS: list[tuple[dict[str, Any], float]] = [
+    ({"preset": "blackwell"}, 12),
+    ({"preset": "blackwell", "scales": "mx"}, 12),
+    ({"preset": "blackwell", "formats": ("e2m1", "e2m1"), "scales": "mx"}, 20),
+    ({"preset": "blackwell", "formats": ("e2m1", "e2m1"), "scales": "nvfp4"}, 20),
+]
 OTHER_FORMATS: list[dict[str, Any]] = [
     {"preset": "ampere"},
-    {"preset": "blackwell"},
     {"preset": "hopper-mma-sync"},
     {"preset": "ada", "acc": "fp16"},
     {"preset": "ampere", "formats": ("fp16", "fp16"), "acc": "fp16"},
-    {"preset": "blackwell", "scales": "mx"},
-    {"preset": "blackwell", "formats": ("e2m1", "e2m1"), "scales": "mx"},
-    {"preset": "blackwell", "formats": ("e2m1", "e2m1"), "scales": "nvfp4"},
     {"preset": "cdna1", "formats": ("fp16", "fp16")},
     {"preset": "cdna2", "formats": ("bf16", "bf16")},
     {"preset": "cdna3", "formats": ("fp16", "fp16")},
@@ -59,10 +65,16 @@ def _mm_beside_matmul(size: Problem, *kernels: str) -> Entries:
         yield Run(replace(plain, interface="mm"), kernel), [Target("rate", 1 / 1.05, (Run(plain, kernel),), "matmul")]
 
 
+def _attention_beside_matmul(size: Problem, matmul: Problem, kernel: str) -> tuple[Run, list[Target]]:
+    own, other = (replace(problem, formats=("bf16", "bf16")) for problem in (size, matmul))
+    return Run(replace(own, interface="attention"), kernel), [Target("rate", 0.5, (Run(other, kernel),), "matmul")]
+
+
 def kernels() -> Entries:
     for kernel, rate in KERNEL_TARGETS.items():
         run = run_of(SEVEN_B, kernel)
         yield run, [Target("rate", rate * TERA), *against_peer(run, 1 if kernel.endswith("1") else 2)]
+    yield run_of(SEVEN_B, "vt:mma.sync"), []
     yield run_of(SEVEN_B, "peer:v9"), []
     yield Run(SEVEN_B, "cublas"), []
 
@@ -71,14 +83,22 @@ def rows() -> Entries:
     counts = [1, 2, 4, 8, 16, 17, 32, 64, 128, 256, 512, 1024, 2048, 8192]
     for m, more in zip(counts, [*counts[1:], None], strict=True):
         run = run_of(replace(SEVEN_B, m=m), "ht")
-        decode = [Target("seconds", 60e-6)] if m <= 16 else []
         larger = []
         if more:
             larger = [Target("seconds", 1.05, (run_of(replace(SEVEN_B, m=more), "ht"),), f"the time at M = {more}")]
-        yield run, [*against_peer(run, 3), *decode, *larger]
+        yield run, [*against_peer(run, 3), *larger]
         if m in (1, 16):
-            yield run_of(replace(SEVEN_B, m=m), "vt"), decode
             yield run_of(replace(SEVEN_B, m=m), "native"), []
+
+
+def decode() -> Entries:
+    """Drawn at each run, so that no kernel can be tuned to them."""
+    layers = sorted({(n, k) for model in models() for n, k in layers_of(model) if n * k in DECODED_WEIGHTS})
+    for n, k in random.sample([(n, k) for n, k in layers if n % 16 == k % 16 == 0], DECODED_LAYERS):
+        fp8 = Problem(random.choice((1, random.randint(2, 16))), k, n)
+        bf16 = replace(fp8, preset="ampere", formats=("bf16", "bf16"))
+        for problem, kernel, factor in (fp8, "ht", 2.8), (fp8, "vt", 2.8), (bf16, "auto", 4):
+            yield run_of(problem, kernel), [Target("seconds", factor, (Run(problem, "cublas"),), "cuBLAS's time")]
 
 
 def shapes() -> Entries:
@@ -110,9 +130,17 @@ def formats() -> Entries:
     for name, presets in WIDE_FORMATS.items():
         for preset in presets.split():
             kernel = "plain" if preset == "hopper" else "auto"  # an H100's `auto` would not emulate
-            yield Run(replace(SEVEN_B, preset=preset, formats=(name, name)), kernel), [Target("rate", 2.5 * TERA)]
+            rate = 2.5 if name == "tf32" or preset == "volta" else 10 if preset == "ampere" else 13
+            yield Run(replace(SEVEN_B, preset=preset, formats=(name, name)), kernel), [Target("rate", rate * TERA)]
+    for changes, rate in BLACKWELL_TARGETS:
+        yield Run(replace(SEVEN_B, **changes), "auto"), [Target("rate", rate * TERA)]
     for changes in OTHER_FORMATS:
         yield Run(Problem(1024, 2048, 4096, **changes), "auto"), []
+
+
+def attention() -> Entries:
+    for kernel in ("native", "plain"):
+        yield _attention_beside_matmul(Problem(4096, 128, 4096, batch=32), SEVEN_B, kernel)
 
 
 def selection() -> Entries:
@@ -175,7 +203,7 @@ def cpu_formats() -> Entries:
             yield Run(replace(ON_CPU, preset=preset, formats=(name, name)), "cpu"), against_numpy(ON_CPU, 0.11)
     for preset in ("volta", "ampere", "hopper-mma-sync", "blackwell"):
         yield Run(replace(ON_CPU, preset=preset), "cpu"), against_numpy(ON_CPU, 0.25)
-    for changes in OTHER_FORMATS:
+    for changes in [*OTHER_FORMATS, *(changes for changes, _ in BLACKWELL_TARGETS)]:
         if len(changes) > 1:  # E4M3 on another preset stands above
             yield Run(replace(ON_CPU, m=64, **changes), "auto"), []
 
@@ -187,6 +215,7 @@ def cpu_interfaces() -> Entries:
     row_major = replace(ON_CPU, row_major_b=True)
     yield _like_plain_case(replace(row_major, interface="jax.jit"), row_major, "cpu", 0.5)
     yield from _mm_beside_matmul(replace(ON_CPU, m=1024), "cpu")
+    yield _attention_beside_matmul(Problem(1024, 128, 1024, batch=8, arrays="numpy"), ON_CPU, "cpu")
     tiny = Problem(16, 64, 16, arrays="numpy")
     for problem in tiny, replace(tiny, interface="mm", formats=("bf16", "bf16")), replace(tiny, interface="jax.jit"):
         yield Run(problem, "auto", "host time"), []
@@ -197,7 +226,10 @@ def cpu_memory() -> Entries:
     yield Run(Problem(2048, *LAYERS["40b"], arrays="numpy"), "cpu", "memory"), [Target("host_bytes", 256 * MEGABYTE)]
 
 
-GPU_GROUPS = {f.__name__: f for f in (kernels, rows, shapes, options, formats, selection, interfaces, overhead, memory)}
+GPU_GROUPS = {
+    f.__name__: f
+    for f in (kernels, rows, decode, shapes, options, formats, attention, selection, interfaces, overhead, memory)
+}
 CPU_GROUPS = {
     f.__name__.replace("_", "-"): f for f in (cpu_shapes, cpu_options, cpu_formats, cpu_interfaces, cpu_memory)
 }
