@@ -48,7 +48,7 @@ class LibraryCall:
         return arrays
 
     def compute(self, product: Product) -> Array:
-        options = self.options | self.arrays(product) | {"in_format": product.in_format}
+        options: dict[str, Any] = self.options | self.arrays(product) | {"in_format": product.in_format}
         if product.block_scales:
             options |= {"scale_a": product.block_scales[0], "scale_b": product.block_scales[1]}
             return scaled_mm(product.a, product.b, swizzled=False, **options)
