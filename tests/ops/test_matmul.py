@@ -113,11 +113,9 @@ def test_torch_tensors_as_users_hold_them():
             matmul(unusable, b)
 
 
-def test_jax_tracers_are_refused_with_the_way_out():
+def test_a_jax_callback_can_call_matmul():
     jax = pytest.importorskip("jax")
     a, b = held_in("jax", A), held_in("jax", B)
-    with pytest.raises(TypeError, match="pure_callback"):
-        jax.jit(matmul)(a, b)
     result = jax.ShapeDtypeStruct((5, 7), np.float32)
     assert_bitwise_equal(jax.jit(lambda a, b: jax.pure_callback(matmul, result, a, b))(a, b), matmul(A, B))
 

@@ -35,6 +35,7 @@ def test_every_import_is_declared_or_the_users_own():
                 imported.add(node.module.partition(".")[0])
     declared = {re.match(r"\w+", requirement)[0] for requirement in CONFIG["project"]["dependencies"]}
     users_own = {"cupy", "dask", "hypothesis", "jax", "nvmath", "pytest", "torch", "triton"}
+    users_own |= {"transformers", "huggingface_hub", "safetensors"}  # the first brings the others
     assert imported - sys.stdlib_module_names - declared - users_own == {"mmaemu"}
 
 
