@@ -39,6 +39,8 @@ def checked_settings(
         raise ValueError(f"gradients must be one of {', '.join(map(repr, GRADIENTS))}; got {gradients!r}")
     if native and options:
         raise ValueError(f"native=True runs torch's own matmul, which takes no {', '.join(options)}; drop one")
+    if native and scaling == "block" and gradients == "e5m2":
+        raise ValueError("torch's own matmul takes no E5M2 with block scales; drop native=True or gradients='e5m2'")
     encoded = encode_some(**options)
     for dtype in (fp8_dtype, _E5M2[fp8_dtype]) if gradients == "e5m2" else (fp8_dtype,):
         require_call(encoded, (dtype, fp8_dtype), SCALINGS[scaling].layout)

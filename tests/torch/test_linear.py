@@ -133,6 +133,8 @@ def test_unset_accumulation_follows_the_recipe():
 def test_equals_a_real_hopper(scaling, dtype, m, k, n, gradients):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("torch's own matmul is the oracle only on a Hopper")
+    if (scaling, gradients) == ("block", "e5m2"):
+        pytest.skip("torch's own matmul takes no E5M2 with block scales")
     plain, x = nn.Linear(k, n, device="cuda", dtype=dtype), torch.randn(m, k, device="cuda", dtype=dtype)
     results = []
     for native in (True, False):
@@ -230,6 +232,7 @@ def test_torchs_encoder_really_calls_the_layers():
     [
         ({"scaling": "rows"}, "unknown scaling"),
         ({"scaling": "block", "use_fast_accum": True}, "use_fast_accum"),
+        ({"scaling": "block", "gradients": "e5m2", "native": True}, "no E5M2 with block scales"),
         ({"gradients": "bf16"}, "gradients must be"),
         ({"native": True, "preset": "ada"}, "takes no preset"),
         ({"preset": "h101"}, "unknown preset"),
