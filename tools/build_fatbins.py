@@ -25,14 +25,14 @@ sys.path.insert(0, str(ROOT))
 from mmaemu.cuda import kernels, nvrtc  # noqa: E402
 from mmaemu.cuda.kernel import Kernel  # noqa: E402
 from mmaemu.cuda.launch import Operation  # noqa: E402
-from mmaemu.cuda.methods import METHODS  # noqa: E402
+from mmaemu.cuda.methods import METHODS, kernels_of  # noqa: E402
 from mmaemu.cuda.source import Source, kernel_source  # noqa: E402
 from mmaemu.hardware.chips import PRESETS  # noqa: E402
 from mmaemu.runtime import cache  # noqa: E402
 
 FOLDER = ROOT / "fatbins"
 FORMAT_VERSION = 1
-MOST_BYTES = 5_000_000
+MOST_BYTES = 8_000_000
 MOST_SPILLED = 8  # bytes: a value or two that is set aside for the epilogue
 ARCHS = (75, 80, 86, 89, 90, 100, 120)
 # CUDA 12 code loads on every driver from 525, and one version gives the same bytes on every machine.
@@ -46,6 +46,8 @@ def shipped_kernels() -> dict[Kernel, list[int]]:
         for preset, a, b in method.prebuilt:
             arithmetic = PRESETS[preset].arithmetic(a, b)
             assert arithmetic is not None
+            if a.size > 1 and method.family != "native" and kernels_of("native", arithmetic, arch):
+                continue  # this card has those bits already
             for tile in method.tiles(arithmetic, arch) if method.serves(arithmetic, arch) else ():
                 shipped[Kernel(method, arithmetic, tile)].append(arch)
     return shipped

@@ -99,7 +99,9 @@ def _job(plan: Plan, layouts: Sequence[Layout | None]) -> Job:
 
 
 def _walkable(plan: Plan) -> Order:
-    order, block = plan.order, plan.arithmetic.step.block
+    order, block, scale_block = plan.order, plan.arithmetic.step.block, plan.arithmetic.scale_block
+    if scale_block and ((order.run or 0) % scale_block or (order.parts > 1 and order.stretch % scale_block)):
+        raise ValueError(f"on a GPU, runs and parts need whole scale blocks of {scale_block}; pass backend='cpu'")
     if order.stretch * order.parts >= order.k:
         return order
     if order.parts > 1 and (order.stretch % block or (order.run or 0) % block):

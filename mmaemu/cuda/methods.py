@@ -10,8 +10,10 @@ from mmaemu.cuda.kernels.plain import PLAIN
 from mmaemu.cuda.kernels.tensor import TENSOR
 from mmaemu.cuda.kernels.tensor_wgmma import TENSOR_WGMMA
 from mmaemu.cuda.kernels.wgmma import WGMMA
+from mmaemu.cuda.kernels.wide import WIDE
+from mmaemu.cuda.kernels.wide_fp4 import WIDE_FP4
 
-METHODS = {method.name: method for method in (WGMMA, MMA_SYNC, TENSOR_WGMMA, TENSOR, FMA, PLAIN)}
+METHODS = {method.name: method for method in (WGMMA, MMA_SYNC, TENSOR_WGMMA, TENSOR, FMA, WIDE, WIDE_FP4, PLAIN)}
 MAX_BLOCK = 128  # a longer one outgrows the smallest `plain` tile's panel
 
 

@@ -1,17 +1,17 @@
 """Which kernel serves a call. All give the same bits, so only speed and the self-test decide."""
 
 import warnings
-from contextlib import suppress
 from itertools import pairwise
 from math import inf
 
 import numpy as np
 
+from mmaemu import generators
 from mmaemu.arithmetic.order import Order, ceil_div
 from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.cuda import call, selftest
 from mmaemu.cuda.driver import DeviceInfo, bindings, check, device_info, elapsed_ms, private_stream
-from mmaemu.cuda.errors import NoCompilerError, SelfTestError
+from mmaemu.cuda.errors import CudaError, NoCompilerError, SelfTestError
 from mmaemu.cuda.job import Job
 from mmaemu.cuda.kernel import Kernel
 from mmaemu.cuda.memory import Place
@@ -50,19 +50,20 @@ def choose(backend: str, arithmetic: Arithmetic, gpu: Gpu, job: Job) -> Kernel:
 
     if backend in FAMILIES:
         return tested(backend)
-    *faster, (slowest,) = FAMILY_RANKS
-    for rivals in faster:
+    failures: list[CudaError] = []
+    for rivals in FAMILY_RANKS:
         usable = []
         for family in (family for family in rivals if family in families(arithmetic, gpu.index)):
             try:
-                with suppress(NoCompilerError):
-                    usable.append(tested(family))
-            except SelfTestError as error:
-                warnings.warn(f"{error}. A slower kernel gives the right bits instead.", RuntimeWarning, stacklevel=1)
+                usable.append(tested(family))
+            except (NoCompilerError, SelfTestError) as error:
+                failures.append(error)
         if usable:
-            # Which of these is faster depends on the GPU's ratio of tensor cores to CUDA cores.
+            for failure in (failure for failure in failures if isinstance(failure, SelfTestError)):
+                warnings.warn(f"{failure}. Another kernel gives the right bits instead.", RuntimeWarning, stacklevel=1)
+            # Which of these is faster depends on the GPU's mix of tensor cores, CUDA cores and float64 units.
             return usable[0] if len(usable) == 1 else min(usable, key=lambda kernel: _time(kernel, job, gpu))
-    return tested(slowest)
+    raise failures[-1]
 
 
 def best_tile(kernels: tuple[Kernel, ...], job: Job, device: DeviceInfo) -> Kernel:
@@ -95,10 +96,11 @@ def _measure(kernel: Kernel, gpu: Gpu) -> float:
     cu, tile, k = bindings(), kernel.tile, 2048
     members = 2 * tile.resident * gpu.device.multiprocessors
     plan = Plan(kernel.arithmetic, (members,), tile.m, tile.n, Order(k, k), kernel.arithmetic.acc)
-    finite = np.random.default_rng(0).integers(0, 256, (tile.m + tile.n, k), np.uint8) & 0xBF
-    a = np.broadcast_to(finite[: tile.m], (members, tile.m, k))
+    a, b, _, scales = generators.for_arithmetic("gauss40", kernel.arithmetic, tile.m, k, tile.n)
+    a, b, *blocks = (each.view(f"u{each.itemsize}") for each in (a, np.asfortranarray(b), *(scales or ())))
+    on_host = Operands(np.broadcast_to(a, (members, tile.m, k)), b, None, *blocks)
     with private_stream() as stream:
-        operands = call.upload(Operands(a, finite[tile.m :].T), Place(gpu.index, stream))
+        operands = call.upload(on_host, Place(gpu.index, stream))
         multiply = call.prepare(plan, operands, lambda job: kernel, gpu)
         events = [check(cu.cuEventCreate(0)) for _ in range(5)]
         for event in events:

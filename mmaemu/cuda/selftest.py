@@ -36,9 +36,10 @@ def outcome(kernel: Kernel, gpu: Gpu) -> tuple[int, int]:
     The reference is run on a few rows and columns, which are then repeated to reach past one tile.
     """
     rows, columns = np.arange(kernel.tile.m + 3) % _M, np.arange(kernel.tile.n + 3) % _N
+    has_room_for_runs = kernel.shared_bytes(promotes=True) <= gpu.device.shared_memory
     wrong = outputs = 0
     with private_stream() as stream:
-        for plan, (a, b, c, block_a, block_b, *_), want in _cases(kernel.arithmetic):
+        for plan, (a, b, c, block_a, block_b, *_), want in _cases(kernel.arithmetic, has_room_for_runs):
             scales = () if block_a is None or block_b is None else (block_a[:, rows], block_b[..., columns])
             assert c is not None
             operands = Operands(a[:, rows], b[..., columns], c[:, rows][..., columns], *scales)
@@ -55,13 +56,13 @@ def _result(plan: Plan, operands: Operands[Codes], kernel: Kernel, gpu: Gpu, str
 
 
 @once
-def _cases(arithmetic: Arithmetic) -> list[tuple[Plan, Operands[Codes], Codes]]:
-    """One batch with a member from each generator, with c and without, as one chain and in parts."""
+def _cases(arithmetic: Arithmetic, in_runs: bool) -> list[tuple[Plan, Operands[Codes], Codes]]:
+    """One batch with a member from each generator, with c and without, as one chain and in parts of runs."""
     cases = [generators.for_arithmetic(name, arithmetic, _M, _K, _N) for name in generators.NAMES]
     arrays = [
         [case.a, case.b, c, *(case.block_scales or ())] for case in cases for c in (case.c, np.zeros_like(case.c))
     ]
     operands = Operands(*(np.stack(each).view(f"u{each[0].itemsize}") for each in zip(*arrays, strict=True)))
     plan = Plan(arithmetic, (len(arrays),), _M, _N, Order(_K, _K), arithmetic.acc)
-    plans = (plan, replace(plan, order=Order.contiguous(_K, 128, split_k=2)))
+    plans = (plan, replace(plan, order=Order.contiguous(_K, 128, split_k=2, run=96 if in_runs else None)))
     return [(plan, operands, reference.run(plan, operands)) for plan in plans]

@@ -37,7 +37,8 @@ def kernel_source(kernel: Kernel) -> Source:
         "generated/config.h": _config(kernel),
         "generated/instructions.h": f'#include "ptx.cuh"{method.instructions(kernel)}',
     }
-    return assemble(method.name, JOB.headers() | generated, method.exact_arch(kernel.arithmetic))
+    exact_arch = method.exact_arch(kernel.arithmetic) or any(kernel.tile.registers)
+    return assemble(method.name, JOB.headers() | generated, exact_arch)
 
 
 @cache

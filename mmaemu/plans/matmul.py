@@ -17,7 +17,7 @@ Form = Literal["sparse", "half c"]
 
 # The families of GPU kernels, fastest first. Which of equal rank is faster depends on the card, so they are timed.
 # Each method's record names its family. They are listed here so that checking a backend's name loads no CUDA.
-FAMILY_RANKS = (("native",), ("tensor", "fma"), ("plain",))
+FAMILY_RANKS = (("native",), ("tensor", "fma"), ("wide", "plain"))
 FAMILIES = tuple(family for rivals in FAMILY_RANKS for family in rivals)[::-1]  # slowest first
 
 

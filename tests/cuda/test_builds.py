@@ -66,6 +66,13 @@ def test_e4m3_needs_no_compiler_on_any_card(image, preset, family, arch):
         assert image(kernel_source(kernel), arch, "fatbin")[:4] == b"\x50\xed\x55\xba"
 
 
+@pytest.mark.parametrize("arch", [80, 86, 89])
+@pytest.mark.parametrize("family", ["plain", "wide"])
+def test_hoppers_bf16_needs_no_compiler_on_ampere_and_ada(image, family, arch):
+    kernels = kernels_of(family, instruction("hopper", "bf16").arithmetic, arch)
+    assert {image(kernel_source(kernel), arch, "fatbin")[:4] for kernel in kernels} == {b"\x50\xed\x55\xba"}
+
+
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:99] + b"?" + data[100:], None])
 def test_a_damaged_fatbin_is_refused_with_the_remedy(image, own_fatbins, damage):
     path = own_fatbins / "quantize.fatbin"
@@ -133,7 +140,9 @@ def test_an_unwritable_cache_costs_only_time(monkeypatch, tmp_path):
         ("native", 89, ("ada", "e5m2", "e4m3", "fp16")),
         ("native", 100, ("blackwell", "bf16")),
         ("native", 120, ("rtx-blackwell", "e2m1", "e3m2")),
-        ("plain", 89, ("hopper", "bf16")),
+        ("wide", 120, ("ampere", "tf32")),
+        ("wide", 80, ("blackwell", "e2m1", "e2m1", "fp32", "e8m0", 32)),
+        ("plain", 89, ("hopper", "fp16")),
         ("plain", 120, ("cdna3", "e4m3fnuz")),
         ("plain", 80, ("blackwell", "e2m1", "e2m1", "fp32", "ue4m3", 16)),
     ],
@@ -152,6 +161,7 @@ def test_kernels_that_are_not_shipped_compile_for_other_cards(family, arch, spec
         ("plain", 89, ("hopper", "bf16")),
         ("fma", 86, ("ada", "e5m2")),
         ("tensor", 80, ("hopper", "e5m2")),
+        ("wide", 90, ("ampere", "bf16")),
         ("native", 80, ("ampere", "bf16")),
         ("native", 90, ("hopper", "tf32")),
     ],

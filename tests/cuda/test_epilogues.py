@@ -59,11 +59,12 @@ def test_any_ending(family, order):
     endings = [(), *((stage,) for stage in STAGES), (RoundTo(BF16), ADD_BIAS)]
     endings += [tuple(rng.choice(STAGES, count)) for count in (2, 3, 4, 5, 6, 16)]
     formats, names = [FP32, BF16, FP32, FP16, E4M3], ["nan_inf", "gauss40", "signed_zeros"]
+    each = instruction("hopper", "bf16") if family == "wide" else FP8
     cases = [
-        with_epilogue(Epilogue(ending=ending), order, formats[seed % 5], formats[seed % 4], names[seed % 3], seed=seed)
+        with_epilogue(Epilogue(ending=ending), order, formats[seed % 5], formats[seed % 4], names[seed % 3], each, seed)
         for seed, ending in enumerate(endings)
     ]
-    kernels = kernels_here(family, FP8)
+    kernels = kernels_here(family, each)
     check([kernels[0], kernels[-1]], lambda kernel: cases)
 
 

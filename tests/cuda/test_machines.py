@@ -70,6 +70,13 @@ def test_e4m3_runs_from_the_fatbins_after_a_race(run, card, driver, arch):
     assert (named.error, named.launched[-1]) == ("", "fma")
 
 
+@pytest.mark.parametrize(("card", "arch"), [("A100", 80), ("RTX 4090", 89)])
+def test_hoppers_bf16_runs_from_the_fatbins_after_a_race(run, card, arch):
+    (call,) = run(card, 535, "hopper bf16 auto")
+    assert (call.error, call.loaded, call.timed) == ("", {f"fatbin sm_{arch}"}, True)
+    assert {"wide", "plain"} <= set(call.launched)
+
+
 @pytest.mark.parametrize(
     ("card", "driver", "installed", "code"),
     [

@@ -99,3 +99,12 @@ def test_the_kernels_on_cuda_cores(become, family, spec, host):
     become(host)
     each = instruction(*spec)
     check(kernels_of(family, each.arithmetic, ARCHS[host])[-1:], from_generators(each))
+
+
+@pytest.mark.parametrize("spec", [("hopper", "bf16"), ("blackwell", "e2m1", "e2m1", "fp32", "ue4m3", 16)], ids=str)
+def test_wide_as_an_a100_gets_it(become, spec):
+    if device_info().arch < 80:
+        pytest.skip("Turing has no float64 tensor cores")
+    become("ampere")
+    each = instruction(*spec)
+    check(kernels_of("wide", each.arithmetic, 80)[::2], from_generators(each))

@@ -140,6 +140,14 @@ def test_every_block_up_to_the_limit_has_tiles_of_whole_warps_that_fit_the_small
         assert all(kernel.shared_bytes(promotes=True) <= CARDS[0].shared_memory for kernel in kernels)
 
 
+@pytest.mark.parametrize("name", ["e4m3", "fp16", "tf32"])
+def test_wide_has_a_tile_for_blocks_of_any_length_that_fits_an_rtx_4090(name):
+    for block in range(1, 113):
+        smallest = kernels_of("wide", custom_arithmetic(name, block), 89)[-1]
+        assert smallest.tile.depth % block == 0
+        assert smallest.shared_bytes(promotes=True) <= CARDS[3].shared_memory
+
+
 @pytest.mark.parametrize("backend", ["auto", "plain"])
 def test_a_longer_block_is_refused(backend):
     with pytest.raises(ValueError, match=r"at most 128 products; pass backend='cpu'"):
@@ -148,7 +156,7 @@ def test_a_longer_block_is_refused(backend):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_few_rows_get_a_smaller_tile_than_many(family):
-    kernels = kernels_of(family, HOPPER_FP8, H100.arch)
+    kernels = kernels_of(family, instruction("hopper", "bf16").arithmetic if family == "wide" else HOPPER_FP8, 90)
     few, many = (best_tile(kernels, plain_job((m, 4096), (4096, 12288)), H100) for m in (1, 2048))
     assert few.tile.m < many.tile.m
     assert many == kernels[0]

@@ -15,10 +15,14 @@ from tests.support.instructions import instruction
 pytestmark = pytest.mark.gpu
 
 FP8 = [("hopper", "e4m3"), ("ada", "e4m3"), ("hopper", "e5m2", "e4m3"), ("ada", "e5m2")]
-SERVED = [(family, spec) for family in FAMILIES for spec in FP8] + [
+SERVED = [(family, spec) for family in FAMILIES for spec in FP8 if family != "wide"] + [
     ("native", ("hopper", "tf32")),
     ("native", ("hopper", "fp16", "fp16", "fp16")),
     ("native", ("hopper-mma-sync", "e4m3")),
+    ("wide", ("hopper", "bf16")),
+    ("wide", ("ampere", "tf32")),
+    ("wide", ("blackwell", "e4m3", "e2m1", "fp32", "e8m0", 32)),
+    ("wide", ("blackwell", "e2m1", "e2m1", "fp32", "e8m0", 32)),
     ("plain", ("hopper", "bf16")),
     ("plain", ("cdna3", "tf32")),
     ("plain", ("blackwell", "e4m3", "e2m1", "fp32", "e8m0", 32)),
@@ -72,7 +76,7 @@ def test_generators(family, spec):
 @pytest.mark.parametrize("has_c", [False, True])
 def test_the_parts_of_a_large_output_are_added_within_the_kernel(monkeypatch, family, has_c):
     monkeypatch.setattr(call, "_FILLS_A_MULTIPROCESSOR", 0)
-    each = instruction("ada", "e4m3")
+    each = instruction("hopper", "bf16") if family == "wide" else instruction("ada", "e4m3")
     cases = [case(each, name, 19, 400, 21, order=Order.contiguous(400, 128, split_k=3)) for name in generators.NAMES]
     cases = [(plan, operands if has_c else operands._replace(c=None)) for plan, operands in cases]
     kernels = kernels_here(family, each)

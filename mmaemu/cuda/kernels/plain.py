@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from mmaemu.arithmetic.formats import BF16
 from mmaemu.arithmetic.order import ceil_div
 from mmaemu.arithmetic.steps import Aligned, Arithmetic, FmaChain, Grouped, LateAdd, Pairwise
 from mmaemu.cuda.kernel import CHUNK_BYTES, USUAL_FP8, Kernel, Method, Tile
@@ -44,5 +45,5 @@ PLAIN = Method(
     instructions=lambda kernel: "",
     exact_arch=lambda arithmetic: False,
     row_alignment=CHUNK_BYTES,
-    prebuilt=USUAL_FP8,
+    prebuilt=(*USUAL_FP8, ("hopper", BF16, BF16)),
 )
