@@ -49,10 +49,10 @@ class Check:
         return {name: value for name, value in vars(self).items() if name != "kept"} | {"passed": self.passed}
 
 
-Job = tuple[Check, Callable[[Check], None]]
+Pending = tuple[Check, Callable[[Check], None]]
 
 
-def run_jobs(jobs: Sequence[Job], threads: int = 1, finished: Callable[[], object] = lambda: None) -> list[Check]:
+def run_jobs(jobs: Sequence[Pending], threads: int = 1, finished: Callable[[], object] = lambda: None) -> list[Check]:
     """Fill in every job's check. Threads overlap the compiling of kernels; a CUDA failure fails only its own row."""
 
     def run(check: Check, fill: Callable[[Check], None]) -> None:

@@ -7,7 +7,7 @@ from mmaemu.arithmetic import functions, sfu
 from mmaemu.arithmetic.codes import OnCodes
 from mmaemu.arithmetic.expressions import U32, Expr
 from mmaemu.arithmetic.formats import FP32
-from mmaemu.conformance.checks import Check, Job
+from mmaemu.conformance.checks import Check, Pending
 from mmaemu.cuda import memory
 from mmaemu.cuda.driver import on_device
 from mmaemu.cuda.expressions import device_function
@@ -31,7 +31,7 @@ FUNCTIONS: dict[str, tuple[Callable[[Expr], Expr], str]] = {
 }
 
 
-def function_jobs(device: int) -> list[Job]:
+def function_jobs(device: int) -> list[Pending]:
     """A job for each function. On another chip than Hopper, they say whether its unit is the same."""
     return [
         (Check(name, "fp32 -> fp32", "hopper's formula", "every input"), partial(_fill, name, device))

@@ -16,7 +16,7 @@ from mmaemu import generators
 from mmaemu.analysis.experiments import FINITE
 from mmaemu.arithmetic.sparsity import group_of
 from mmaemu.arrays.host import codes_of
-from mmaemu.conformance.checks import Check, Job, formats_of, stacked
+from mmaemu.conformance.checks import Check, Pending, formats_of, stacked
 from mmaemu.conformance.records import Sample
 from mmaemu.cuda import oracle
 from mmaemu.cuda.instructions import Instruction
@@ -28,7 +28,9 @@ MOST_FROM_A_CASE = 1 << 31  # outputs
 KEPT_DIFFERENCES = 8
 
 
-def instruction_jobs(device: int, outputs: float, exhaustive: bool = False, side: int = 16, seed: int = 0) -> list[Job]:
+def instruction_jobs(
+    device: int, outputs: float, exhaustive: bool = False, side: int = 16, seed: int = 0
+) -> list[Pending]:
     """Jobs that compare at least `outputs` generated outputs, shared evenly among the device's instructions.
 
     `exhaustive` adds every pair of FP8 codes at every place in an instruction, and every code of c up to float32.
@@ -36,7 +38,7 @@ def instruction_jobs(device: int, outputs: float, exhaustive: bool = False, side
     differences.
     """
     instructions = oracle.instructions(device)
-    jobs: list[Job] = []
+    jobs: list[Pending] = []
     for instruction in instructions:
         fills: dict[str, Callable[..., None]] = {
             "generators": partial(_generated, share=outputs / len(instructions), side=side)

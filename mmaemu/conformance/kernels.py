@@ -9,7 +9,7 @@ from mmaemu import cuda, generators
 from mmaemu.arithmetic.formats import FORMATS, FP64
 from mmaemu.arithmetic.steps import Arithmetic
 from mmaemu.arrays.host import Array
-from mmaemu.conformance.checks import Check, Job, formats_of, stacked
+from mmaemu.conformance.checks import Check, Pending, formats_of, stacked
 from mmaemu.hardware.preset import Preset
 from mmaemu.ops.product import Product
 
@@ -22,9 +22,9 @@ CASES: tuple[tuple[tuple[str, ...], tuple[int, int, int], dict[str, Any]], ...] 
 )
 
 
-def kernel_jobs(presets: Iterable[Preset], device: int | None, seed: int = 0) -> list[Job]:
+def kernel_jobs(presets: Iterable[Preset], device: int | None, seed: int = 0) -> list[Pending]:
     """A job for the cpu kernel of each distinct unit, or with `device` for each CUDA kernel family that serves it."""
-    jobs: list[Job] = []
+    jobs: list[Pending] = []
     for (arithmetic, sparse), preset in _representatives(presets).items():
         cases = cache(partial(_cases, preset, arithmetic, sparse, seed))
         for backend in ("cpu",) if device is None else ("cuda",) if sparse else cuda.families(arithmetic, device):

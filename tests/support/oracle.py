@@ -12,7 +12,7 @@ from typing import NamedTuple
 TWO = Fraction(2)
 
 
-class Layout(NamedTuple):
+class BitFields(NamedTuple):
     exponent_bits: int
     fraction_bits: int
     bias: int
@@ -21,17 +21,17 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = {
-    "e4m3": Layout(4, 3, 7, 448, 0x7F),
-    "e5m2": Layout(5, 2, 15, 57344, 0x7F),
-    "e4m3fnuz": Layout(4, 3, 8, 240, 0x80),
-    "e5m2fnuz": Layout(5, 2, 16, 57344, 0x80),
-    "e2m3": Layout(2, 3, 1, 7.5, None),
-    "e3m2": Layout(3, 2, 3, 28, None),
-    "e2m1": Layout(2, 1, 1, 6, None),
-    "fp16": Layout(5, 10, 15, 65504, 0x7FFF),
-    "bf16": Layout(8, 7, 127, float.fromhex("0x1.fep127"), 0x7FFF),
-    "tf32": Layout(8, 10, 127, float.fromhex("0x1.ffcp127"), 0x7FFFFFFF),
-    "fp32": Layout(8, 23, 127, float.fromhex("0x1.fffffep127"), 0x7FFFFFFF),
+    "e4m3": BitFields(4, 3, 7, 448, 0x7F),
+    "e5m2": BitFields(5, 2, 15, 57344, 0x7F),
+    "e4m3fnuz": BitFields(4, 3, 8, 240, 0x80),
+    "e5m2fnuz": BitFields(5, 2, 16, 57344, 0x80),
+    "e2m3": BitFields(2, 3, 1, 7.5, None),
+    "e3m2": BitFields(3, 2, 3, 28, None),
+    "e2m1": BitFields(2, 1, 1, 6, None),
+    "fp16": BitFields(5, 10, 15, 65504, 0x7FFF),
+    "bf16": BitFields(8, 7, 127, float.fromhex("0x1.fep127"), 0x7FFF),
+    "tf32": BitFields(8, 10, 127, float.fromhex("0x1.ffcp127"), 0x7FFFFFFF),
+    "fp32": BitFields(8, 23, 127, float.fromhex("0x1.fffffep127"), 0x7FFFFFFF),
 }
 WITH_INFINITY = ("e5m2", "fp16", "bf16", "tf32", "fp32")
 
