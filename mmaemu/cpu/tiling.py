@@ -18,6 +18,8 @@ MOST_ROWS = 128
 # How many values of K are staged at a time, and for how many columns at most. With few rows the time goes into
 # reading b, so a row-major b is then read in long pieces of its rows.
 STAGE, WIDE_STAGE = (256, 512), (32, 2048)
+# Nothing fetches a task's first stage ahead, so a single row with a short K takes fewer bytes of it at a time.
+SHORT_K, SHORT_STAGE_BYTES = 2048, 256
 
 SLOWNESS_BY_METHOD = {"integers": 2, "one_fma": 1, "step_for_step": 4}
 SLOWNESS_BY_VECTORS = {4: 1.0, 2: 1.3, 1: 1.9}  # narrow panels load more for each product
@@ -62,6 +64,8 @@ def choose_tiling(problem: Problem, spec: KernelSpec, most_threads: int) -> Tili
     threads = max(min(most_threads, isqrt(work_of(plan, spec) // WORK_PER_THREAD)), 1)
     streams_rows = plan.m <= PANEL_ROWS and abs(b.strides[-2]) >= abs(b.strides[-1])
     depth, most_columns = WIDE_STAGE if streams_rows else STAGE
+    if spec.one_row and plan.k < SHORT_K:
+        depth = min(depth, SHORT_STAGE_BYTES // b.size)
 
     def tasks(rows: int, columns: int) -> int:
         return prod(plan.batch) * ceil_div(plan.m, rows) * ceil_div(plan.n, columns)
