@@ -4,6 +4,7 @@ python tools/bench_model.py HuggingFaceTB/SmolLM2-135M-Instruct
 python tools/bench_model.py mistral --layers 32 --vocabulary 32000 --device cuda --backend plain --profile
 
 The native model is bfloat16 on a GPU, and float32 on a CPU. The three take turns, and each figure is the best seen.
+The replay stands beside the time that the native model would take to generate the same tokens.
 """
 
 import argparse
