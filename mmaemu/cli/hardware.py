@@ -11,7 +11,7 @@ from mmaemu import __version__, analysis, cuda
 from mmaemu.cli.about import spelled, units_report
 from mmaemu.cli.output import print_json, print_table, progress
 from mmaemu.conformance import Check, Record, function_jobs, instruction_jobs, kernel_jobs, run_jobs
-from mmaemu.conformance.checks import Job
+from mmaemu.conformance.checks import Pending
 from mmaemu.cpu import get_num_threads
 from mmaemu.hardware.chips import PRESETS, resolve_preset
 from mmaemu.runtime.files import require_writable
@@ -25,7 +25,7 @@ def conform(options: Namespace) -> int:
         return _replay(options)
     presets = list(map(resolve_preset, options.preset or PRESETS))
     checks: list[Check] = []
-    of_hardware: list[Job] = []
+    of_hardware: list[Pending] = []
     notes: list[str] = []
     if options.only != "cpu":
         try:
@@ -119,13 +119,13 @@ def usable_gpu(index: int) -> cuda.DeviceInfo:
         raise cuda.CudaError(f"No GPU can be used: {str(error).partition(';')[0]}.") from error
 
 
-def _instruction_jobs(options: Namespace, side: int = 16) -> list[Job]:
+def _instruction_jobs(options: Namespace, side: int = 16) -> list[Pending]:
     if jobs := instruction_jobs(options.device, options.outputs, options.exhaustive, side, options.seed):
         return jobs
     raise ValueError("mmaemu drives none of this GPU's tensor-core instructions; `conform --only cuda` checks kernels")
 
 
-def _run(description: str, jobs: list[Job], most_threads: int = MOST_THREADS) -> list[Check]:
+def _run(description: str, jobs: list[Pending], most_threads: int = MOST_THREADS) -> list[Check]:
     with progress(description, len(jobs)) as advance:
         return run_jobs(jobs, min(get_num_threads(), most_threads), advance)
 
