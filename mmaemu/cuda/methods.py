@@ -8,12 +8,15 @@ from mmaemu.cuda.kernels.fma import FMA
 from mmaemu.cuda.kernels.mma_sync import MMA_SYNC
 from mmaemu.cuda.kernels.plain import PLAIN
 from mmaemu.cuda.kernels.tensor import TENSOR
+from mmaemu.cuda.kernels.tensor_decode import TENSOR_DECODE
 from mmaemu.cuda.kernels.tensor_wgmma import TENSOR_WGMMA
 from mmaemu.cuda.kernels.wgmma import WGMMA
 from mmaemu.cuda.kernels.wide import WIDE
 from mmaemu.cuda.kernels.wide_fp4 import WIDE_FP4
 
-METHODS = {method.name: method for method in (WGMMA, MMA_SYNC, TENSOR_WGMMA, TENSOR, FMA, WIDE, WIDE_FP4, PLAIN)}
+METHODS = {
+    method.name: method for method in (WGMMA, MMA_SYNC, TENSOR_WGMMA, TENSOR, TENSOR_DECODE, FMA, WIDE, WIDE_FP4, PLAIN)
+}
 MAX_BLOCK = 128  # a longer one outgrows the smallest `plain` tile's panel
 
 

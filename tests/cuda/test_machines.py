@@ -62,11 +62,11 @@ def test_e4m3_runs_from_the_fatbins_after_a_race(run, card, driver, arch):
     for call in (hopper, ada):
         assert (call.error, call.loaded) == ("", {f"fatbin sm_{arch}"})
     assert hopper.timed
-    assert {"tensor", "fma"} <= set(hopper.launched)
+    assert {"tensor_decode", "fma"} <= set(hopper.launched)
     if card == "RTX 4090":
         assert (ada.timed, ada.launched[-1]) == (False, "mma_sync")
     else:
-        assert (ada.timed, ada.launched[-1] in ("tensor", "fma")) == (True, True)
+        assert (ada.timed, ada.launched[-1] in ("tensor_decode", "fma")) == (True, True)
     assert (named.error, named.launched[-1]) == ("", "fma")
 
 

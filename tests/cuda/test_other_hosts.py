@@ -81,7 +81,7 @@ def test_tensor(become, host, spec):
     each = instruction(*spec)
     kernels = kernels_of("tensor", each.arithmetic, ARCHS[host])
     check(kernels[-1:], lambda kernel: every_pair_of_codes(each))
-    check(kernels if host == "ampere" else kernels[-1:], from_generators(each))
+    check({"ampere": kernels, "rtx-blackwell": kernels[-2:]}.get(host, kernels[-1:]), from_generators(each))
 
 
 @pytest.mark.parametrize("edit", [ONE_COPY, FOUR_COPIES], ids=["one", "four"])
@@ -89,7 +89,7 @@ def test_another_count_of_copies_gives_wrong_bits_on_ampere(become, edit):
     become("ampere", edit)
     each = instruction("hopper", "e4m3")
     with pytest.raises(AssertionError, match="differ"):
-        check(kernels_of("tensor", each.arithmetic, 80)[-1:], from_generators(each))
+        check(kernels_of("tensor", each.arithmetic, 80)[-2:-1], from_generators(each))
 
 
 @pytest.mark.parametrize("host", ["turing", "ampere"])

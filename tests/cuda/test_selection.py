@@ -50,7 +50,7 @@ def unlike_host(monkeypatch):
     monkeypatch.setattr(program, "kernel_source", with_wrong_copies)
 
 
-@pytest.mark.parametrize(("name", "method"), [("h1", "plain"), ("h4", "fma"), ("ht", "tensor"), ("fma", "fma")])
+@pytest.mark.parametrize(("name", "method"), [("h1", "plain"), ("h4", "fma"), ("ht", "tensor_decode"), ("fma", "fma")])
 def test_a_name_runs_its_own_kernel_and_tests_it_only_once(used, name, method):
     assert_bitwise_equal(mmaemu.matmul(A, B, backend=name), WANT)
     first = len(used)
@@ -69,9 +69,9 @@ def test_auto_takes_the_devices_own_instruction(used):
 @pytest.mark.usefixtures("no_native")
 @pytest.mark.parametrize("faster", ["tensor", "fma"])
 def test_auto_goes_by_the_times_measured_on_this_device(used, monkeypatch, faster):
-    monkeypatch.setattr(selection, "_time_per_output", lambda kernel, target: 1 if kernel.method.name == faster else 9)
+    monkeypatch.setattr(selection, "_time_per_output", lambda kernel, gpu: 1 if kernel.method.family == faster else 9)
     assert_bitwise_equal(mmaemu.matmul(A, B, backend="cuda"), WANT)
-    assert used[-1] == faster
+    assert used[-1].startswith(faster)
 
 
 @pytest.mark.usefixtures("no_native")
@@ -82,13 +82,13 @@ def test_the_times_are_measured_once_and_kept_on_disk(used, monkeypatch, tmp_pat
     selection._time_per_output.cache_clear()
     monkeypatch.setattr(selection, "_measure", None)
     assert_bitwise_equal(mmaemu.matmul(A[1:], B, backend="cuda"), WANT[1:])
-    assert used[-1] in ("tensor", "fma")
+    assert used[-1] in ("tensor_decode", "fma")
 
 
 @pytest.mark.usefixtures("used", "unlike_host")
 def test_a_named_kernel_that_fails_its_self_test_raises_every_time():
     for _ in range(2):
-        with pytest.raises(SelfTestError, match=r"tensor .* failed its self-test .* backend='auto'"):
+        with pytest.raises(SelfTestError, match=r"tensor.* failed its self-test .* backend='auto'"):
             mmaemu.matmul(A, B, backend="ht")
 
 

@@ -10,7 +10,7 @@ static_assert(kStep == kAligned && !kToNearest && kResultBits == kAlignedBits &&
 // products, each below 2^(kAlignedBits + 2) units, since a product of two significands is below 4.
 static_assert((kBlock + 1) << (kAlignedBits + 2) <= 1 << 22, "a block sum could leave the anchor's binade");
 
-constexpr int kTilesDown = kShareM / 16, kTilesAcross = kShareN / 16, kChunksPerBlock = kBlock / 16;
+constexpr int kTilesDown = ceil_div(kShareM, 16), kTilesAcross = ceil_div(kShareN, 16), kChunksPerBlock = kBlock / 16;
 
 // For each pair of lines, a 16-byte entry per `kPerEntry` values of K. The padding keeps loads and stores clear of
 // each other's banks.
@@ -30,15 +30,18 @@ INLINE u32 widen(u32 codes, int half, Format format) {
   return format.exponent_bits == 4 ? halves_from_e4m3(codes, half) : halves_from_e5m2(codes, half);
 }
 
-// The accumulator's scale, as a power of two, for a method that feeds each product in 2^kCopyBits times. With E4M3
+// `tensor` feeds each product in 2^kCopyBits times: tensor.cu says why.
+constexpr int kCopyBits = __CUDA_ARCH__ >= 900 ? 2 : 1;
+
+// The accumulator's scale, as a power of two, for a method that feeds each product in 2^kBits times. With E4M3
 // alone it is 2^kWidenedOffset, which makes `top_of` one instruction. With E5M2 any offset costs the same, so it
 // is the count of copies, and a's values need no scaling.
-template <int kCopyBits> struct Copies {
-  static constexpr int kScaleBits = kHasE5M2 ? kCopyBits : kWidenedOffset;
+template <int kBits> struct Copies {
+  static constexpr int kScaleBits = kHasE5M2 ? kBits : kWidenedOffset;
 
   // a's values make up the difference, exactly. The factor is 2^kShift in both halves: fp16's bias is 15, at bit 10.
   INLINE static u32 scaled(u32 halves, bool of_b) {
-    constexpr int kShift = kScaleBits - kCopyBits;
+    constexpr int kShift = kScaleBits - kBits;
     return of_b || !kShift ? halves : halves_times(halves, (15 + kShift) * 0x04000400);
   }
 };
@@ -55,6 +58,26 @@ INLINE float anchor_of(float x) {
   return as_float(kHasE5M2 ? bits_of(binade_of(x)) - 0x00400000 : keep_and_set<0xff800000, 0x00400000>(bits_of(x)));
 }
 
+// An output's anchor, over kLift. A float32's last place is 23 bits below its exponent, so for that to be the grid,
+// the exponent must be E + 23 - kAlignedBits.
+constexpr float kLift = kAnchorFactor * (1 << (23 - kAlignedBits));
+INLINE float anchor_for(float c, float top) { return anchor_of(at_least(c, top)); }
+
+// The second sum of powers counts where the block's chunks are summed apart.
+INLINE float top_of(float powers, float more_powers, int offset) {
+  return top_of(kHasE5M2 && kChunksPerBlock > 1 ? fmaxf(powers, more_powers) : powers, offset);
+}
+
+// An empty block changes nothing, so blocks are taken kUnroll at a time.
+template <class Visit> INLINE void each_block(int length, Visit visit) {
+#pragma unroll 1
+  for (int k = 0; k < (kUnroll * kBlock == kDepth ? kDepth : length); k += kUnroll * kBlock)
+    EACH(block, kUnroll) visit(k / 16 + block * kChunksPerBlock);
+}
+
+INLINE int lane_g() { return threadIdx.x % 32 / 4; }
+INLINE int lane_t() { return threadIdx.x % 4; }
+
 // A warp owns 16 x 16 tiles. In each, lane (g, t) holds rows 2g and 2g + 1 of columns 4t to 4t + 3: output 4h + 2r + n
 // is row 2g + r, column 4t + 2n + h. The accumulator holds 2^kScaleBits times the sum.
 template <int kScaleBits> struct Anchored : StandsInForC {
@@ -62,8 +85,6 @@ template <int kScaleBits> struct Anchored : StandsInForC {
   float acc[kTilesDown][kTilesAcross][8];
 
   INLINE float* outputs() { return acc[0][0]; }
-  INLINE static int lane_g() { return threadIdx.x % 32 / 4; }
-  INLINE static int lane_t() { return threadIdx.x % 4; }
   INLINE static int pairs_of_a(int tile) { return threadIdx.x / 32 % (kTileM / kShareM) * (kShareM / 2) + 8 * tile; }
   INLINE static int pairs_of_b(int tile) {
     return kTileM / 2 + threadIdx.x / 32 / (kTileM / kShareM) * (kShareN / 2) + 8 * tile;
@@ -102,15 +123,7 @@ template <int kScaleBits> struct Anchored : StandsInForC {
     });
   }
 
-  // An output's anchor, over kLift. A float32's last place is 23 bits below its exponent, so for that to be the grid,
-  // the exponent must be E + 23 - kAlignedBits.
-  static constexpr float kLift = kAnchorFactor * (1 << (23 - kAlignedBits));
-  INLINE static float anchor_for(float c, float top) { return anchor_of(at_least(c, top)); }
-
-  // The second sum of powers counts where the block's chunks are summed apart.
-  INLINE static float block_top(float powers, float more_powers) {
-    return top_of(kHasE5M2 && kChunksPerBlock > 1 ? fmaxf(powers, more_powers) : powers, kScaleBits);
-  }
+  INLINE static float block_top(float powers, float more_powers) { return top_of(powers, more_powers, kScaleBits); }
 
   // Show `visit` each output of the block that starts at `chunk`, with its anchor over kLift.
   template <class Visit> INLINE void each_anchor(Powers& powers, int chunk, Visit visit) {
@@ -153,12 +166,5 @@ template <int kScaleBits> struct Anchored : StandsInForC {
         }
     }
 #endif
-  }
-
-  // An empty block changes nothing, so blocks are taken kUnroll at a time.
-  template <class Visit> INLINE static void each_block(int length, Visit visit) {
-#pragma unroll 1
-    for (int k = 0; k < (kUnroll * kBlock == kDepth ? kDepth : length); k += kUnroll * kBlock)
-      EACH(block, kUnroll) visit(k / 16 + block * kChunksPerBlock);
   }
 };

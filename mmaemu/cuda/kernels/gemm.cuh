@@ -25,6 +25,10 @@ struct MethodDefaults {
   static constexpr bool kSetsUp = false;
 };
 
+// Only the usual Feed reads a row-major b in place.
+template <class Feed> constexpr bool kIsUsual = false;
+template <class Method> constexpr bool kIsUsual<ThroughRegisters<Method>> = true;
+
 template <class Method> struct Gemm {
   using Panel = typename Method::Panel;
   struct Header {
@@ -198,8 +202,9 @@ template <class Method> struct Gemm {
       give_up_registers<kProducerRegisters>();
       barrier_wait(0, kThreads + kProducers);
       const Span first(job, uniform(header().position.part));
-      if (Method::kRunsOn && kReadsAcross && job.b_across) only_stage<ThroughRegisters<Method>>(job, first);
-      else only_stage<typename Method::template Feed<Method>>(job, first);
+      using Feed = typename Method::template Feed<Method>;
+      if (!kIsUsual<Feed> && kReadsAcross && job.b_across) only_stage<ThroughRegisters<Method>>(job, first);
+      else only_stage<Feed>(job, first);
     }
   }
 };

@@ -6,8 +6,6 @@
 // self-test checks on each device. tests/cuda/test_other_hosts.py runs this file on a model of each host's instruction.
 #include "anchor.cuh"
 
-constexpr int kCopyBits = __CUDA_ARCH__ >= 900 ? 2 : 1;
-
 struct Tensor : Anchored<Copies<kCopyBits>::kScaleBits> {
   struct Panel {
     Powers powers;

@@ -9,15 +9,14 @@ _LARGE = Tile(64, 64, 64, (32, 32), resident=3, rate=35, blocks_to_fill=2.2)
 _MIDDLE = Tile(
     32, 32, 128, (16, 16), resident=4, unroll=128, hold_totals=True, few_rows=True, rate=26, blocks_to_fill=3.5
 )
-_SMALL = replace(_MIDDLE, m=16, resident=6, rate=23, blocks_to_fill=4.5)
-_WITH_PRODUCERS = replace(_SMALL, buffers=2, resident=3, producers=64, rate=22, blocks_to_fill=2)  # for Hopper alone
+_SMALL = replace(_MIDDLE, m=16, resident=6, rate=23, blocks_to_fill=4.5)  # where tensor_decode.cu cannot run
 
 TENSOR = Method(
     name="tensor",
     family="tensor",
     scope=anchor.SCOPE,
     serves=lambda arithmetic, arch: anchor.can_anchor(arithmetic),
-    tiles=lambda arithmetic, arch: (_LARGE, _MIDDLE, *[_WITH_PRODUCERS] * (arch == 90), _SMALL),
+    tiles=lambda arithmetic, arch: (_LARGE, _MIDDLE, *[_SMALL] * (arch < 80)),
     panel_bytes=lambda kernel: kernel.chunks * (64 * kernel.lines + 640),
     threads_per_share=32,
     anchored=True,

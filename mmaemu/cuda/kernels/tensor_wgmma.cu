@@ -1,6 +1,7 @@
 // `tensor` on Hopper: the method of tensor.cu, with four copies, through wgmma. That reads its operands from shared
 // memory, which leaves the registers' bandwidth to the scalar work.
 #include "anchor.cuh"
+#include "steady_feed.cuh"
 #include "warpgroup.cuh"
 
 static_assert(kShareM == 16 && kShareN == kTileN, "a group of four warps owns 64 whole rows");
@@ -23,6 +24,7 @@ struct TensorWgmma : Anchored<Copies<2>::kScaleBits> {
   static constexpr int kOutputs = 2 * kPairs, kSums = kHasE5M2 ? kChunksPerBlock : 1;
   static constexpr bool kKeepsAnchors = (2 + kSums) * kOutputs <= 192;  // if there are registers for them
   static constexpr bool kRunsOn = true;
+  template <class Method> using Feed = Either<Loader::kFetchesFirst, SteadyFeed<Method>, ThroughRegisters<Method>>;
 
   // An entry holds four values twice. An instruction reads it as both halves of its K, which makes four copies.
   using Values = LineEntries<4>;
