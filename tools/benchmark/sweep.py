@@ -129,7 +129,7 @@ def options() -> Entries:
 def formats() -> Entries:
     for name, presets in WIDE_FORMATS.items():
         for preset in presets.split():
-            kernel = "plain" if preset == "hopper" else "auto"  # an H100's `auto` would not emulate
+            kernel = "wide" if preset == "hopper" else "auto"  # an H100's `auto` would not emulate
             rate = 2.5 if name == "tf32" or preset == "volta" else 10 if preset == "ampere" else 13
             yield Run(replace(SEVEN_B, preset=preset, formats=(name, name)), kernel), [Target("rate", rate * TERA)]
     for changes, rate in BLACKWELL_TARGETS:
@@ -139,7 +139,7 @@ def formats() -> Entries:
 
 
 def attention() -> Entries:
-    for kernel in ("native", "plain"):
+    for kernel in ("native", "wide"):
         yield _attention_beside_matmul(Problem(4096, 128, 4096, batch=32), SEVEN_B, kernel)
 
 
