@@ -59,12 +59,12 @@ class Runner:
         problems = list(dict.fromkeys(replace(run.problem, arrays="numpy") for run in runs))
         on_gpu = [run for run in runs if run.needs_gpu and not run.is_rival]
         small = dict.fromkeys((run.problem.shrunk(), name) for run in on_gpu for name in (run.kernel, "plain"))
+        if any(run.problem.arrays == "device" for run in on_gpu):
+            example_array("device", self.device_library)  # before any thread could meet its library half imported
         cores = os.cpu_count() or 1
         pool = new_processes(min(cores, len(problems))) if len(problems) > 1 else ThreadPoolExecutor()
         with pool, ThreadPoolExecutor(cores) as threads:
             self.samples = {problem: pool.submit(reference_sample, problem) for problem in problems}
-            if any(run.problem.arrays == "device" for run in on_gpu):
-                example_array("device", self.device_library)  # imported once, before the threads need it
             # A failure here recurs, and is reported, when the run itself is checked.
             for problem, kernel in small:
                 threads.submit(self._call_once, problem, kernel)
