@@ -18,7 +18,7 @@ try:
     from nvmath.bindings import cublasLt as lt
     from nvmath.bindings.cublas import ComputeType, Operation
 except ImportError as error:
-    raise CudaError("recording needs NVIDIA's bindings to cuBLASLt: pip install 'mmaemu[record]'") from error
+    raise CudaError("recording needs NVIDIA's bindings to cuBLASLt: pip install nvmath-python") from error
 
 DATA_TYPES = {
     "fp32": CudaDataType.CUDA_R_32F,

@@ -86,3 +86,5 @@ def lines_through(call: Shape) -> Iterator[tuple[Shape, int]]:
         yield Shape(0, 0, k, batch), m
     if m == k:
         yield Shape(0, n, 0, batch), m
+    if n == k:
+        yield Shape(m, 0, 0, batch), n

@@ -116,8 +116,8 @@ def checked_shapes(layers: Iterable[tuple[int, int] | Shape]) -> list[Shape]:
 def _checked_shape(layer: tuple[int, int] | Shape) -> Shape:
     if not isinstance(layer, Shape):
         return Shape(0, positive_int(layer[0], "N", MAX_SIDE), positive_int(layer[1], "K", MAX_K))
-    if all(layer[:3]) or not (layer.n or layer.k):
-        raise ValueError(f"one size of a Shape must be 0, to run from 1 upward, or M and one other; got {layer}")
+    if all(layer[:3]) or not any(layer[:3]):
+        raise ValueError(f"one or two of a Shape's M, N and K must be 0, to run from 1 upward; got {layer}")
     m, n, k = (size and positive_int(size, name, MAX_SIDE) for size, name in zip(layer, "MNK", strict=False))
     return Shape(m, n, k, positive_int(layer.batch, "batch", MAX_SIDE))
 

@@ -26,6 +26,9 @@ class Drawing(random.Random):
         return self._with(operator=operator, m=self._size(4096), n=n, k=k, addend=self._bias(), covered=True)
 
     def vocabulary(self) -> Call:
+        if self.random() < 0.3:
+            n, k = self.choice(wanted.VOCABULARIES), self.choice(wanted.HIDDEN)
+            return self._with(operator="linear", m=self._size(1024), n=n, k=k, addend=self._bias())
         n, k = self.choice(wanted.ODD)
         return self._with(operator="linear", m=self._size(2048), n=n, k=k, addend=self._bias(), covered=True)
 
@@ -43,6 +46,8 @@ class Drawing(random.Random):
         (heads, dim), keys = self.choice(wanted.HEADS), self._size(1024)
         layout, n, k = self.choice([("nt", keys, dim), ("nn", keys, dim), ("nn", dim, keys)])
         m, batch = self.choice([1, keys]), heads * self.choice([1, 1, 2, 4, 8])
+        if self.random() < 0.2:  # a gradient
+            layout, m, n, k = self.choice([("tn", keys, dim, keys), ("nt", keys, dim, keys), ("tn", dim, keys, keys)])
         return self._with(m=m, n=n, k=k, batch=batch, layout=layout, covered=keys > 1)
 
     def experts(self) -> Call:
@@ -81,6 +86,11 @@ class Drawing(random.Random):
         return self._with(
             fmt=fmt, m=m, n=8 * self._size(512), k=8 * self._size(512), batch=batch, layout=layout, **options
         )
+
+    def small(self) -> Call:
+        m, n, k = (self.randint(1, wanted.SMALL) for _ in range(3))
+        fmt, layout = self.choice([*wanted.HALVES, "tf32"]), self.choice(["nt", "nn"])
+        return self._with(operator="linear", fmt=fmt, m=m, n=n, k=k, layout=layout, addend=self._bias())
 
     def unaligned(self) -> Call:
         """Nearly all of these are refused; none may be wrong."""

@@ -16,6 +16,7 @@ from mmaemu.library.recording import USUAL_VARIANTS
 from mmaemu.library.rules import MIB, unsplit_from_outputs
 
 MAX_TOKENS = 32768
+SMALL = 32
 HALVES = ("bf16", "fp16")
 
 
@@ -50,6 +51,9 @@ SHARDS = {layer for model, shards in product(models(), (2, 4, 8)) for layer in l
 ALIGNED = sorted(filter(is_aligned, {*WHOLE, *SHARDS}))
 ODD = [layer for layer in WHOLE if not is_aligned(layer)]
 GPT2 = [(hidden, 4 * hidden) for hidden in (768, 1024, 1280, 1600)]  # the layers that can split; their layout is "nn"
+HIDDEN = sorted({model["hidden_size"] for model in models()})
+# With those of tokenizers to which a few tokens are often added.
+VOCABULARIES = sorted({n for n, _ in ODD if n > 1000} | {32003, 32100, 50258, 50277, 119547, 128258, 151646, 151665})
 HEADS = sorted({_heads(model) for model in models() if "kv_lora_rank" not in model})
 EXPERTS = sorted({layer for model in models() if "num_experts" in model for layer in _expert_layers(model)})
 
@@ -70,6 +74,9 @@ def wanted(card: str) -> Iterator[Line]:
     yield from splits(ALIGNED, 32 * MIB, [Variant.of_mm(fmt, bias=True) for fmt in HALVES])
     yield from splits(GPT2, 32 * MIB, [Variant.of_mm(fmt, bias=True, layout="nn") for fmt in HALVES])
     yield from _attention(batches=(4, 8), length=1024)
+    yield from _odd_pairs()
+    yield from _small_calls()
+    yield from _attention_gradients()
     pairs = set(product({n for n, _ in ALIGNED}, {k for _, k in ALIGNED})) - {*ALIGNED}
     for pair in sorted(pairs, key=_cost):
         yield from _sixteen_bit(card, [pair], "nt")
@@ -124,9 +131,23 @@ def _odd_layers() -> Iterator[Line]:
         yield Line(32 * MIB, Variant.of_mm(fmt, layout="tn"), Shape(n, k, 0), 4096)
 
 
+def _odd_pairs() -> Iterator[Line]:
+    for n, k, fmt, bias in product(VOCABULARIES, HIDDEN, HALVES, (False, True)):
+        yield Line(MIB if bias else 32 * MIB, Variant.of_mm(fmt, bias=bias), Shape(0, n, k), 1024)
+
+
+def _small_calls() -> Iterator[Line]:
+    """Classifiers' heads, and the sizes of a first experiment."""
+    for n, k, fmt, bias in product((2, 3, 4, 5, 10), (64, 128, 256, *HIDDEN), HALVES, (False, True)):
+        yield Line(MIB if bias else 32 * MIB, Variant.of_mm(fmt, bias=bias), Shape(0, n, k), 512)
+    for fmt, bias, layout in product((*HALVES, "tf32"), (False, True), ("nt", "nn")):
+        for n, k in product(range(1 + bias, SMALL + 1), repeat=2):
+            yield Line(MIB if bias else 32 * MIB, Variant.of_mm(fmt, bias=bias, layout=layout), Shape(0, n, k), SMALL)
+
+
 def _single_outputs() -> Iterator[Line]:
     """Gates and reward heads."""
-    for fmt, hidden in product(HALVES, sorted({model["hidden_size"] for model in models()})):
+    for fmt, hidden in product(HALVES, HIDDEN):
         yield Line(32 * MIB, Variant.of_mm(fmt, layout="nn"), Shape(0, 1, hidden), MAX_TOKENS // 4)
 
 
@@ -143,6 +164,14 @@ def _attention(batches: tuple[int, ...], length: int) -> Iterator[Line]:
     for (stack, dim), fmt, m in product(stacks, HALVES, (0, 1)):
         for layout, n, k in (("nt", 0, dim), ("nn", 0, dim), ("nn", dim, 0)):
             yield Line(32 * MIB, Variant.of_mm(fmt, layout=layout), Shape(m, n, k, stack), length)
+
+
+def _attention_gradients() -> Iterator[Line]:
+    """Those that no forward call has the shape of."""
+    stacks = sorted({(batch * heads, dim) for batch, (heads, dim) in product((1, 2, 4, 8), HEADS)})
+    for (stack, dim), fmt in product(stacks, HALVES):
+        for layout, m, n in (("tn", 0, dim), ("nt", 0, dim), ("tn", dim, 0)):
+            yield Line(32 * MIB, Variant.of_mm(fmt, layout=layout), Shape(m, n, 0, stack), 1024)
 
 
 def _experts() -> Iterator[Line]:
