@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable
-from functools import cache
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
@@ -20,7 +19,7 @@ def register(array_type: type, kind: Kind) -> None:
 def kind_of(array: Any, role: str = "an operand") -> Kind:
     kind = _kinds.get(type(array))
     if kind is None:
-        library = next((name for name in _LIBRARIES if name in sys.modules and isinstance(array, _types(name))), None)
+        library = next((name for name in _LIBRARIES if isinstance(array, _types(name))), None)
         if library is None:
             raise TypeError(
                 f"{role} must be a NumPy, torch, CuPy or JAX array, not {type(array).__name__}; "
@@ -46,6 +45,9 @@ def common_home(named: Iterable[tuple[str, Any]]) -> tuple[Kind, Any]:
     return kind, place
 
 
-@cache
 def _types(library: str) -> tuple[type, ...]:
-    return tuple(attrgetter(name)(sys.modules[library]) for name in _LIBRARIES[library].split())
+    """None while the library is absent, or another thread is still importing it."""
+    try:
+        return tuple(attrgetter(name)(sys.modules.get(library)) for name in _LIBRARIES[library].split())
+    except AttributeError:
+        return ()

@@ -8,14 +8,12 @@ import numpy as np
 
 
 def any_lazy(arrays: Iterable[Any]) -> bool:
-    dask = sys.modules.get("dask.array")
-    return dask is not None and any(isinstance(array, dask.Array) for array in arrays)
+    return _any_of("dask.array", "Array", arrays)
 
 
 def any_traced(arrays: Iterable[Any]) -> bool:
     """Whether one of JAX's transformations is looking on."""
-    core = sys.modules.get("jax.core")
-    return core is not None and any(isinstance(array, core.Tracer) for array in arrays)
+    return _any_of("jax.core", "Tracer", arrays)
 
 
 def example_of(array: Any) -> Any:
@@ -23,3 +21,8 @@ def example_of(array: Any) -> Any:
     if any_lazy([array]):
         return sys.modules["dask.array.utils"].meta_from_array(array)
     return np.empty(0, array.dtype) if any_traced([array]) else array
+
+
+def _any_of(module: str, name: str, arrays: Iterable[Any]) -> bool:
+    wanted = getattr(sys.modules[module], name, None) if module in sys.modules else None  # it may be half imported
+    return wanted is not None and any(isinstance(array, wanted) for array in arrays)

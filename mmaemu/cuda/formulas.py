@@ -27,12 +27,12 @@ def prepare(plan: Map | Fold, gpu: Gpu) -> Program:
     if isinstance(plan, Map):
         return map_operation(plan.formula, passings).over(plan.shape, gpu, **fields)
     (phases, steps, accumulators), rows = plan.order.picks.shape, prod(plan.shape)
-    team = 1 if accumulators < 32 else 32 if accumulators <= 512 else THREADS
+    row_threads = 1 if accumulators < 32 else 32 if accumulators <= 512 else THREADS
     row_bytes = accumulators * plan.folding.states * F32.itemsize
     fields |= {"states": View.dense(SCRATCH, plan.shape, row_bytes), "first_row": PerCall(0), "rows": rows}
     fields |= {"table": PerCall(len(passings)), "merges": len(plan.order.merges), "phases": phases, "steps": steps}
-    operation = fold_operation(plan.folding, passings, team)
-    program = operation.over(plan.shape, gpu, 0, team, accumulators=accumulators, **fields)
+    operation = fold_operation(plan.folding, passings, row_threads)
+    program = operation.over(plan.shape, gpu, 0, row_threads, accumulators=accumulators, **fields)
     return replace(program, scratch_bytes=rows * row_bytes)
 
 
@@ -48,10 +48,10 @@ def map_operation(formula: Callable[..., Expr], passings: Sequence[Passing]) -> 
 
 
 @cache
-def fold_operation(folding: Folding, passings: Sequence[Passing], team: int) -> Operation:
+def fold_operation(folding: Folding, passings: Sequence[Passing], row_threads: int) -> Operation:
     (element, *others, out), state = (lane for lane, _ in passings), [F32] * folding.states
     lines = [
-        f"constexpr int kTeam = {team};",
+        f"constexpr int kRowThreads = {row_threads};",
         f"using Code = {C_TYPES[element]}; using Result = {C_TYPES[out]};",
         f"struct State {{ float parts[{len(state)}]; }};",
         f"#define PARTS(state) {', '.join(f'state.parts[{index}]' for index in range(len(state)))}",

@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import tracemalloc
+import types
 from itertools import count
 
 import ml_dtypes
@@ -111,6 +112,15 @@ def test_torch_tensors_as_users_hold_them():
     for unusable in (a.to_sparse(), a.to("meta")):
         with pytest.raises(TypeError, match="dense tensors that hold data"):
             matmul(unusable, b)
+
+
+def test_libraries_that_another_thread_is_importing_are_passed_over(monkeypatch):
+    want = matmul(A, B)
+    for name in ("torch", "jax", "jax.core", "dask.array"):
+        monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    assert matmul(A, B).tobytes() == want.tobytes()
+    with pytest.raises(TypeError, match="not list"):
+        matmul([[1.0]], B)
 
 
 def test_a_jax_callback_can_call_matmul():

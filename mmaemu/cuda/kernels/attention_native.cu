@@ -92,7 +92,7 @@ struct Attention {
   const NativeArguments& given;
   const KeyWalk& walk = given.walk;
   Shared& shared = *(Shared*)shared_memory();
-  const int lane = threadIdx.x % 32, warp_row = warp_index() * 16, team_row = warp_row & -kRowsTogether;
+  const int lane = threadIdx.x % 32, warp_row = warp_index() * 16, group_row = warp_row & -kRowsTogether;
   const int rows = given.queries * given.group, down = ceil_div(rows, kRows);
   const int first_row = (down - 1 - blockIdx.x % down) * kRows;  // under a causal mask, the longest first
   const int part = blockIdx.x / down % given.parts, shared_head = blockIdx.x / down / given.parts;
@@ -119,7 +119,7 @@ struct Attention {
     const int first = part * walk.share, stop = min(first + walk.share, visited(walk, query_of(first_row + kRows - 1)));
     if (stop <= first) return;
     const int tiles = ceil_div(stop - first, kTile), move = walk.backward ? -kTile : kTile;
-    const int own_stop = first_row + team_row < rows ? min(stop, visited(walk, query_of(first_row + team_row))) : 0;
+    const int own_stop = first_row + group_row < rows ? min(stop, visited(walk, query_of(first_row + group_row))) : 0;
     int key = walk.backward ? first + (tiles - 1) * kTile : first, step = 0;
     const auto start_of_q = [&](int line) { return row_in(given.q, first_row + line); };
     shared.q.fetch(start_of_q, given.q.strides[4], rows - first_row, given.dim, given.in_chunks);
@@ -141,7 +141,7 @@ struct Attention {
     if constexpr (kWgmma) {
       with_wgmma(x, [&] {
         EACH(k, kDim / 16)
-          add_scores(x[0], shared.q.operand(team_row, 2 * k, true), shared.k.operand(0, 2 * k, true), k);
+          add_scores(x[0], shared.q.operand(group_row, 2 * k, true), shared.k.operand(0, 2 * k, true), k);
       });
     } else {
       EACH(k, kDim / 16) {

@@ -2,7 +2,7 @@
 #include "tiled.cuh"
 #include "generated/Float64Arguments.h"
 
-constexpr int kSide = 64, kDepth = 16, kShare = 4, kTeam = kSide / kShare;  // a thread takes every kTeam-th line
+constexpr int kSide = 64, kDepth = 16, kShare = 4, kApart = kSide / kShare;  // a thread takes lines kApart apart
 using Panel = double[kDepth][kSide + 1];
 
 // Past K, a holds -0 and b +0: their product changes no sum.
@@ -33,10 +33,10 @@ __device__ __noinline__ u64 with_payload(const Grid a, const Grid b, double c, i
 OPERATION_KERNEL(float64, Float64Arguments) {
   extern __shared__ Panel panels[];
   const Corner tile(arguments, Element<0, kBlockThreads>(arguments.extent));
-  const int top = threadIdx.x / kTeam, left = threadIdx.x % kTeam;
-  const auto exists = [&](int i, int j) { return top + i * kTeam < tile.rows && left + j * kTeam < tile.columns; };
+  const int top = threadIdx.x / kApart, left = threadIdx.x % kApart;
+  const auto exists = [&](int i, int j) { return top + i * kApart < tile.rows && left + j * kApart < tile.columns; };
   const auto c = [&](int i, int j) {
-    return tile.c.first && exists(i, j) ? tile.c.at<double>(top + i * kTeam, left + j * kTeam) : 0.0;
+    return tile.c.first && exists(i, j) ? tile.c.at<double>(top + i * kApart, left + j * kApart) : 0.0;
   };
   double sums[kShare][kShare];
   EACH(i, kShare) EACH(j, kShare) sums[i][j] = c(i, j);
@@ -47,12 +47,12 @@ OPERATION_KERNEL(float64, Float64Arguments) {
     stage(panels[1], &tile.b.at<u8>(start, 0), tile.b.across, tile.b.down, tile.columns, depth, 0.0);
     __syncthreads();
     EACH(k, kDepth) EACH(i, kShare) EACH(j, kShare) {
-      sums[i][j] = __fma_rn(panels[0][k][top + i * kTeam], panels[1][k][left + j * kTeam], sums[i][j]);
+      sums[i][j] = __fma_rn(panels[0][k][top + i * kApart], panels[1][k][left + j * kApart], sums[i][j]);
     }
   }
   EACH(i, kShare) EACH(j, kShare) {
     if (!exists(i, j)) continue;
-    const int row = top + i * kTeam, column = left + j * kTeam;
+    const int row = top + i * kApart, column = left + j * kApart;
     const double sum = arguments.padded && sums[i][j] == 0 ? 0.0 : sums[i][j];
     tile.out.at<u64>(row, column) =
         sum == sum ? __double_as_longlong(sum) : with_payload(tile.a, tile.b, c(i, j), row, column, arguments.k);

@@ -76,7 +76,7 @@ struct __align__(16) Row {
   INLINE static int key_of(int own) { return own / 2 * 2 * kLanes + 2 * lane_in_row() + own % 2; }
 
   // Turn `x(own)` from a product into its weight. The row sees the tile's first `seen` keys.
-  template <class Tile> INLINE void weigh(const KeyWalk& walk, Tile x, Biases biases, int seen, int tiles_before) {
+  template <class Scores> INLINE void weigh(const KeyWalk& walk, Scores x, Biases biases, int seen, int tiles_before) {
     if (seen >= kTile) {
       EACH(own, kOwnKeys) x(own) = formula::score(x(own), biases.at(walk, key_of(own)), walk.factor);
     } else {
