@@ -20,7 +20,7 @@ def traceable(function: Function) -> Function:
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         torch, array = sys.modules.get("torch"), args[0] if args else kwargs.get(first)
-        if torch is None:
+        if torch is None or not hasattr(torch, "compiler"):  # another thread may still be importing it
             return function(*args, **kwargs)
         if not isinstance(array, torch.Tensor):  # dynamo would take NumPy's arrays for its own
             eager = torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function
