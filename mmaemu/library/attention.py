@@ -15,6 +15,7 @@ from mmaemu.library.attention_recipes import RECIPES, Call, card_for, first_take
 from mmaemu.ops import arguments
 from mmaemu.ops.arguments import Description, describe, planned
 from mmaemu.ops.attention import execute
+from mmaemu.ops.tracing import traceable
 from mmaemu.plans.attention import UNLIMITED, AttentionOperands, AttentionPlan, MaskKind, Sizes
 from mmaemu.plans.matmul import Shape
 from mmaemu.runtime.floatmode import ieee_defaults
@@ -30,6 +31,7 @@ class Choice(NamedTuple):
     plan: AttentionPlan
 
 
+@traceable
 def attention(
     q: Any,
     k: Any,

@@ -55,6 +55,7 @@ def mm(
     return _multiply(Operands(a, b, bias=bias), options, backend)
 
 
+@traceable
 def gemm(
     a: Any,
     b: Any,

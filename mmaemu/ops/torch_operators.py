@@ -153,6 +153,10 @@ def _library_call(a: Tensor, b: Tensor, out_dtype: Any, in_format: Any, **others
     return _product(a, b, fmt)
 
 
+def _attention(q: Tensor, v: Tensor, **others: Any) -> list[Tensor]:
+    return [q.new_empty((*q.shape[:-1], *v.shape[-1:]))]
+
+
 def _quantize(x: Tensor, dtype: Any, **others: Any) -> list[Tensor]:
     return [torch.empty_like(x, dtype=torch_dtype(as_format(dtype)))]
 
@@ -210,6 +214,8 @@ _WITH_GRADIENTS = {
 _OPERATORS = {
     "matmul": _define_call("matmul", _matmul),
     "mm": _define_call("mm", _library_call),
+    "gemm": _define_call("gemm", _library_call),
+    "attention": _define_call("attention", _attention),
     "scaled_mm": _define_call("scaled_mm", _library_call, "scaled_matmul"),  # mmaemu::scaled_mm has aten's schema
     "quantize": _define_call("quantize", _quantize),
     "quantize_blocks": _define_call("quantize_blocks", _quantize_blocks),

@@ -1,5 +1,6 @@
 """`alpha * a @ b + beta * c`, handed to the library in the way that torch hands it to cuBLAS."""
 
+import inspect
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from mmaemu.hardware.chips import resolve_preset
 from mmaemu.torch import settings
 from mmaemu.torch.blocks import Run
 from mmaemu.torch.operators import with_workspace
+
+_library_gemm = inspect.unwrap(library.gemm)  # these calls run below torch's tracers
 
 
 class Call(NamedTuple):
@@ -68,8 +71,8 @@ def gemm(
     options |= {"fused_bias": fused, "rounded_parts": settings.rounds_parts(a.dtype)}
     if call.out is not None and call.out.shape == shape and _by_columns(call.out):
         addend = None if c is None else c.expand(shape).mT
-        return library.gemm(b.mT, a.mT, addend, alpha, beta, **options).contiguous().mT
-    return library.gemm(a, b, c, alpha, beta, **options).contiguous()
+        return _library_gemm(b.mT, a.mT, addend, alpha, beta, **options).contiguous().mT
+    return _library_gemm(a, b, c, alpha, beta, **options).contiguous()
 
 
 def _check(name: str, a: Tensor, b: Tensor, c: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...]) -> None:

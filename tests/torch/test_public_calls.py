@@ -23,6 +23,9 @@ def public_calls(x, w):
         mmaemu.matmul(blocks, blocks.t(), block_scales=(scales, scales.t()), preset="b200"),
         mmaemu.scaled_mm(a, b, 0.5, x[0, 1].float(), out_dtype=torch.bfloat16, split_k=1),
         mmaemu.mm(a=x[None], b=w.t(), bias=w[:, 0], split_k=2),
+        mmaemu.library.gemm(x, w.t(), w[:, 0], 0.5, 2, split_k=1),
+        mmaemu.attention(x[None, None], w[None, None], w[None, None], scale=0.25, recipe="flash"),
+        mmaemu.attention(x[None, None], x[None, None], x[None, None], x[:, :8] > 0),
         b,
         scales,
     )
