@@ -5,8 +5,9 @@ from mmaemu.library.choices import ALIGNED, ONE_OF_SEVERAL, Choice, Shape, Varia
 MIB = 1 << 20
 SHORT_K = {"none": 2560, "tensor": 5120}  # no part is shorter than 20 tiles
 # Adding parts costs more as the output grows, and a split saves more as K does. No 16-bit output was seen to split
-# beyond K^2 / 59 on the H100, nor beyond K^2 / 15 on the H200, whose memory is faster.
-_WORTH_SPLITTING = {"h100": 45, "h200": 10}
+# beyond K^2 / 59 on the H100, nor beyond K^2 / 15 on the H200, whose memory is faster. Tensor-wise FP8 ends at
+# K^2 / 194 on the H100; on the H200 it has no such end.
+_WORTH_SPLITTING = {("h100", "none"): 45, ("h200", "none"): 10, ("h100", "tensor"): 150}
 
 
 def is_aligned(call: Shape, variant: Variant) -> bool:
@@ -21,8 +22,8 @@ def unsplit_from_outputs(k: int, variant: Variant, card: str, workspace: int) ->
     """The M * N from which an aligned 16-bit or FP8 call is one chain. Two float32 parts must fit the workspace."""
     if k <= SHORT_K.get(variant.scaling, SHORT_K["tensor"]):
         return 0
-    if variant.scaling == "none" and workspace == 32 * MIB:
-        return min(workspace // 8 + 1, max(k, 3000) ** 2 // _WORTH_SPLITTING[card])
+    if workspace == 32 * MIB and (divisor := _WORTH_SPLITTING.get((card, variant.scaling))):
+        return min(workspace // 8 + 1, max(k, 3000) ** 2 // divisor)
     return workspace // 8 + 1
 
 

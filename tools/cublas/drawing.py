@@ -34,7 +34,7 @@ class Drawing(random.Random):
 
     def one_output(self) -> Call:
         k = self.choice(wanted.models())["hidden_size"]
-        return self._with(operator="linear", m=self._size(8192), n=1, k=k, addend=self._bias(), covered=True)
+        return self._with(operator="linear", m=self._size(8192), n=1, k=k, addend=self._bias(), covered=k <= 2560)
 
     def backward(self) -> Call:
         n, k = self.choice(wanted.WHOLE)
