@@ -24,7 +24,7 @@ OF_REFERENCE = (
 )
 OF_CPU = (
     *("tests/reference/test_stages.py", "tests/ops/test_stored_operands.py"),
-    *("tests/cpu/test_kernels.py", "tests/cpu/test_plans.py", "-k", "not arm64"),
+    *("tests/cpu/test_kernels.py", "tests/cpu/test_plans.py", "tests/cpu/test_one_row.py", "-k", "not arm64"),
 )
 
 
