@@ -14,7 +14,7 @@ import pytest
 from benchmark import ROOT, cli, page, results, runner, sweep, timing
 from benchmark.calls import make_repeat
 from benchmark.operands import make_operands
-from benchmark.problems import WITHOUT_WGMMA, Problem, Run, Target
+from benchmark.problems import WITHOUT_WGMMA, Goal, Problem, Run
 from benchmark.results import score_of
 from benchmark.samples import reference_sample
 from tests.conftest import why_no_gpu
@@ -173,9 +173,9 @@ def test_every_contestant_leads_a_round():
 def test_targets_score_one_when_just_met():
     slow, fast = Run(Problem(1, 1, 1), "plain"), Run(Problem(1, 1, 1), "fma")
     measured = {slow: {"rate": 1.0}, fast: {"rate": 4.0}}
-    assert score_of(Target("rate", 0.5, (slow, fast)), {"rate": 2.0}, measured)["score"] == 1
-    assert score_of(Target("seconds", 1.0), {"seconds": 4.0}, measured)["score"] == 0.25
-    assert score_of(Target("rate", 2, (slow,)), {"rate": 2.0}, {slow: {"status": "failed"}}) is None
+    assert score_of(Goal("rate", 0.5, (slow, fast)), {"rate": 2.0}, measured)["score"] == 1
+    assert score_of(Goal("seconds", 1.0), {"seconds": 4.0}, measured)["score"] == 0.25
+    assert score_of(Goal("rate", 2, (slow,)), {"rate": 2.0}, {slow: {"status": "failed"}}) is None
 
 
 @pytest.mark.parametrize("arguments", ["--kernels h9", "--shape 3x4", "--shape 0x4x4", "--sweep x", "--peer nowhere"])
@@ -206,14 +206,14 @@ def test_publishing_merges_rows_and_keeps_text_as_text(faults, bench, tmp_path, 
     monkeypatch.setattr(cli, "DOCS", tmp_path)
     (tmp_path / "performance.md").write_text(f"before\n{page.START}stale\n{page.END}after\n")
     monkeypatch.setattr(sweep, "SEVEN_B", Problem(4, 32, 8))
-    for arguments in "--only ^[hv]4 --commit first", "--only ^h.\\s --commit <b>|second":
+    for arguments in "--only ^(h4|vt)\\s --commit first", "--only ^h.\\s --commit <b>|second":
         assert bench(f"--sweep kernels {arguments} --publish")[0] == 0
     rows = results.read(tmp_path / "results" / "pretend-gpu.json")["rows"]
-    assert {row["kernel"]: row["commit"][-5:] for row in rows} == {"v4": "first"} | dict.fromkeys(
+    assert {row["kernel"]: row["commit"][-5:] for row in rows} == {"vt": "first"} | dict.fromkeys(
         ("h4", "ht", "h1"), "econd"
     )
     text = (tmp_path / "performance.md").read_text()
-    assert r"\<b>\|second and first" in text
+    assert r"first and \<b>\|second" in text
     assert [word in text for word in ("before", "stale", "after")] == [True, False, True]
 
 

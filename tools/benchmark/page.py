@@ -9,14 +9,13 @@ from mmaemu.runtime.files import written_whole
 
 START, END = "<!-- From here on, written by `python tools/bench_kernels.py --page`. -->\n", "<!-- Up to here. -->\n"
 COLUMNS = ("kernel", "preset", "MxKxN", "variant", "median", "a call", "against targets")
-HEADLINES = (  # patterns for "group kernel shape variant"
-    r"kernels (?!peer).*",
-    r"rows (ht|native) 1x.*",
+HEADLINES = (  # patterns for "group kernel preset shape variant"
+    r"kernels (?!peer|v1|v4|vt:).*",
+    r"rows (ht|native) hopper 1x.*",
     r"decode (ht|auto) .*",
-    r"formats auto 2048x\S+ (bf16|.* scales|mx scales)",
+    r"formats (auto ampere \S+ bf16|wide hopper \S+ fp16|auto blackwell 2048x\S+ (mx|e2m1, nvfp4) scales)",
     r"attention .*attention.*",
-    r"(interfaces auto|cpu-interfaces cpu) \S+ bf16, mm.*",
-    r"cpu-shapes cpu (\S+ NumPy|512x\S+ bf16.*)",
+    r"cpu-shapes cpu hopper (\S+ NumPy|512x\S+ bf16.*)",
 )
 
 
@@ -48,7 +47,8 @@ def _machines(docs: Path) -> list[tuple[str, Record, list[Record]]]:
 
 
 def _is_headline(row: Record) -> bool:
-    return "rate" in row and bool(re.fullmatch("|".join(HEADLINES), "{group} {kernel} {shape} {variant}".format(**row)))
+    text = "{group} {kernel} {preset} {shape} {variant}".format(**row)
+    return "rate" in row and bool(re.fullmatch("|".join(HEADLINES), text))
 
 
 def _section(file_name: str, record: Record, rows: list[Record]) -> str:

@@ -89,7 +89,7 @@ class Run:
         return self.problem.arrays == "device" or self.kernel not in (*CPU_KERNELS, "auto")
 
 
-class Target(NamedTuple):
+class Goal(NamedTuple):
     """A least rate, or a most of anything else. With `against`, the bound is a multiple of the best of those runs."""
 
     quantity: Literal["rate", "seconds", "gpu_bytes", "host_bytes"]
@@ -101,7 +101,7 @@ class Target(NamedTuple):
 class Row(NamedTuple):
     group: str
     run: Run
-    targets: tuple[Target, ...] = ()
+    targets: tuple[Goal, ...] = ()
 
 
 def run_of(problem: Problem, kernel: str, measure: Measure = "time") -> Run:
@@ -110,12 +110,12 @@ def run_of(problem: Problem, kernel: str, measure: Measure = "time") -> Run:
     return Run(replace(problem, preset=SHORT_NAMES[name][0]) if name in SHORT_NAMES else problem, kernel, measure)
 
 
-def against_numpy(problem: Problem, share: float | None) -> list[Target]:
+def against_numpy(problem: Problem, share: float | None) -> list[Goal]:
     float32 = Problem(problem.m, problem.k, problem.n, batch=problem.batch, arrays="numpy")
-    return [Target("rate", share, (Run(float32, "numpy"),), "NumPy")]
+    return [Goal("rate", share, (Run(float32, "numpy"),), "NumPy")]
 
 
-def against_peer(run: Run, factor: float | None) -> list[Target]:
+def against_peer(run: Run, factor: float | None) -> list[Goal]:
     """The peer's kernel of the same method, or else its best; nothing for calls that it does not take."""
     call = run.problem
     plain = Problem(call.m, call.k, call.n, call.preset, call.formats, data=call.data, arrays=call.arrays)
@@ -123,4 +123,4 @@ def against_peer(run: Run, factor: float | None) -> list[Target]:
     if not letter or call not in (plain, replace(plain, promote_every=128)) or {*call.formats} - {"e4m3", "e5m2"}:
         return []
     kernel = f"{letter}{1 if run.kernel in ('plain', 'h1', 'v1') else 4}" if run.needs_gpu else "reference"
-    return [Target("rate", factor, (Run(call, f"peer:{kernel}"),), "peer")]
+    return [Goal("rate", factor, (Run(call, f"peer:{kernel}"),), "peer")]

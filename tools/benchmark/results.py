@@ -14,7 +14,7 @@ from pathlib import Path
 import mmaemu.cuda
 from benchmark import ROOT
 from benchmark.gpu import Gpu
-from benchmark.problems import Row, Run, Target
+from benchmark.problems import Goal, Row, Run
 from benchmark.report import Record, figure, machine_name, text_report
 from mmaemu.cpu import get_num_threads
 from mmaemu.runtime.files import written_whole
@@ -81,7 +81,7 @@ def read(path: Path) -> Record:
     return record
 
 
-def score_of(target: Target, own: Record, measured: Mapping[Run, Record]) -> Record | None:
+def score_of(target: Goal, own: Record, measured: Mapping[Run, Record]) -> Record | None:
     """The comparison as text, with a score of 1 or more if the target is met."""
     quantity, bound, against, name = target
     others = [measured[run][quantity] for run in against if quantity in measured.get(run, ())]

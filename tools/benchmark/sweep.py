@@ -6,12 +6,12 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from benchmark.problems import LAYERS, Problem, Row, Run, Target, against_numpy, against_peer, run_of
+from benchmark.problems import LAYERS, Goal, Problem, Row, Run, against_numpy, against_peer, run_of
 from cublas.wanted import models
 from mmaemu.library.model_layers import layers_of
 from mmaemu.plans.matmul import FAMILIES
 
-Entries = Iterator[tuple[Run, list[Target]]]
+Entries = Iterator[tuple[Run, list[Goal]]]
 
 TERA, MEGABYTE = 1e12, 1e6
 SEVEN_B = Problem(2048, *LAYERS["7b"])
@@ -55,25 +55,25 @@ INTERFACES: list[dict[str, Any]] = [
 ]
 
 
-def _like_plain_case(problem: Problem, plain: Problem, kernel: str, share: float) -> tuple[Run, list[Target]]:
-    return run_of(problem, kernel), [Target("rate", share, (run_of(plain, kernel),), "plain case")]
+def _like_plain_case(problem: Problem, plain: Problem, kernel: str, share: float) -> tuple[Run, list[Goal]]:
+    return run_of(problem, kernel), [Goal("rate", share, (run_of(plain, kernel),), "plain case")]
 
 
 def _mm_beside_matmul(size: Problem, *kernels: str) -> Entries:
     for name, kernel in product(WIDE_FORMATS, kernels):
         plain = replace(size, formats=(name, name))
-        yield Run(replace(plain, interface="mm"), kernel), [Target("rate", 1 / 1.05, (Run(plain, kernel),), "matmul")]
+        yield Run(replace(plain, interface="mm"), kernel), [Goal("rate", 1 / 1.05, (Run(plain, kernel),), "matmul")]
 
 
-def _attention_beside_matmul(size: Problem, matmul: Problem, kernel: str) -> tuple[Run, list[Target]]:
+def _attention_beside_matmul(size: Problem, matmul: Problem, kernel: str) -> tuple[Run, list[Goal]]:
     own, other = (replace(problem, formats=("bf16", "bf16")) for problem in (size, matmul))
-    return Run(replace(own, interface="attention"), kernel), [Target("rate", 0.5, (Run(other, kernel),), "matmul")]
+    return Run(replace(own, interface="attention"), kernel), [Goal("rate", 0.5, (Run(other, kernel),), "matmul")]
 
 
 def kernels() -> Entries:
     for kernel, rate in KERNEL_TARGETS.items():
         run = run_of(SEVEN_B, kernel)
-        yield run, [Target("rate", rate * TERA), *against_peer(run, 1 if kernel.endswith("1") else 2)]
+        yield run, [Goal("rate", rate * TERA), *against_peer(run, 1 if kernel.endswith("1") else 2)]
     yield run_of(SEVEN_B, "vt:mma.sync"), []
     yield run_of(SEVEN_B, "peer:v9"), []
     yield Run(SEVEN_B, "cublas"), []
@@ -85,7 +85,7 @@ def rows() -> Entries:
         run = run_of(replace(SEVEN_B, m=m), "ht")
         larger = []
         if more:
-            larger = [Target("seconds", 1.05, (run_of(replace(SEVEN_B, m=more), "ht"),), f"the time at M = {more}")]
+            larger = [Goal("seconds", 1.05, (run_of(replace(SEVEN_B, m=more), "ht"),), f"the time at M = {more}")]
         yield run, [*against_peer(run, 3), *larger]
         if m in (1, 16):
             yield run_of(replace(SEVEN_B, m=m), "native"), []
@@ -98,7 +98,7 @@ def decode() -> Entries:
         fp8 = Problem(random.choice((1, random.randint(2, 16))), k, n)
         bf16 = replace(fp8, preset="ampere", formats=("bf16", "bf16"))
         for problem, kernel, factor in (fp8, "ht", 2.8), (fp8, "vt", 2.8), (bf16, "auto", 4):
-            yield run_of(problem, kernel), [Target("seconds", factor, (Run(problem, "cublas"),), "cuBLAS's time")]
+            yield run_of(problem, kernel), [Goal("seconds", factor, (Run(problem, "cublas"),), "cuBLAS's time")]
 
 
 def shapes() -> Entries:
@@ -131,9 +131,9 @@ def formats() -> Entries:
         for preset in presets.split():
             kernel = "wide" if preset == "hopper" else "auto"  # an H100's `auto` would not emulate
             rate = 2.5 if name == "tf32" or preset == "volta" else 10 if preset == "ampere" else 13
-            yield Run(replace(SEVEN_B, preset=preset, formats=(name, name)), kernel), [Target("rate", rate * TERA)]
+            yield Run(replace(SEVEN_B, preset=preset, formats=(name, name)), kernel), [Goal("rate", rate * TERA)]
     for changes, rate in BLACKWELL_TARGETS:
-        yield Run(replace(SEVEN_B, **changes), "auto"), [Target("rate", rate * TERA)]
+        yield Run(replace(SEVEN_B, **changes), "auto"), [Goal("rate", rate * TERA)]
     for changes in OTHER_FORMATS:
         yield Run(Problem(1024, 2048, 4096, **changes), "auto"), []
 
@@ -147,7 +147,7 @@ def selection() -> Entries:
     sizes = [(2048, 4096, 12288), (1, 4096, 12288), (48, 4096, 12288), (256, 256, 256), (300, 8192, 520)]
     for problem in [*(Problem(*size, "ada") for size in sizes), *(Problem(*size) for size in sizes[:2])]:
         valid = tuple(Run(problem, family) for family in FAMILIES)
-        yield Run(problem, "auto"), [Target("rate", 0.95, valid, "fastest kernel")]
+        yield Run(problem, "auto"), [Goal("rate", 0.95, valid, "fastest kernel")]
 
 
 def interfaces() -> Entries:
@@ -156,7 +156,7 @@ def interfaces() -> Entries:
         unscaled = replace(SEVEN_B, promote_every=scaled.promote_every)
         share = 1 / (1.25 if scaled.scales == "block" else 1.1)
         for kernel in ("ht", "native"):
-            yield run_of(scaled, kernel), [Target("rate", share, (run_of(unscaled, kernel),), "matmul, summed alike")]
+            yield run_of(scaled, kernel), [Goal("rate", share, (run_of(unscaled, kernel),), "matmul, summed alike")]
     yield run_of(replace(SEVEN_B, arrays="numpy"), "ht"), []
     row_major = replace(SEVEN_B, row_major_b=True)
     for kernel in ("ht", "native"):
@@ -167,13 +167,13 @@ def interfaces() -> Entries:
 def overhead() -> Entries:
     tiny = Problem(16, 64, 16)
     for problem, kernel in [(tiny, "auto"), (tiny, "vt"), *((replace(tiny, **INTERFACES[i]), "auto") for i in (0, 3))]:
-        yield run_of(problem, kernel, "host time"), [Target("seconds", 25e-6)] if problem is tiny else []
+        yield run_of(problem, kernel, "host time"), [Goal("seconds", 25e-6)] if problem is tiny else []
     yield Run(replace(tiny, interface="mm", formats=("bf16", "bf16")), "auto", "host time"), []
-    yield Run(replace(tiny, preset="ada"), "auto", "first call"), [Target("seconds", 1)]
+    yield Run(replace(tiny, preset="ada"), "auto", "first call"), [Goal("seconds", 1)]
 
 
 def memory() -> Entries:
-    limits = [Target("gpu_bytes", 1000 * MEGABYTE), Target("host_bytes", 16 * MEGABYTE)]
+    limits = [Goal("gpu_bytes", 1000 * MEGABYTE), Goal("host_bytes", 16 * MEGABYTE)]
     for kernel in ("ht", "h4"):
         yield Run(Problem(32768, *LAYERS["40b"]), kernel, "memory"), limits
 
@@ -219,11 +219,11 @@ def cpu_interfaces() -> Entries:
     tiny = Problem(16, 64, 16, arrays="numpy")
     for problem in tiny, replace(tiny, interface="mm", formats=("bf16", "bf16")), replace(tiny, interface="jax.jit"):
         yield Run(problem, "auto", "host time"), []
-    yield Run(tiny, "auto", "first call"), [Target("seconds", 0.5)]
+    yield Run(tiny, "auto", "first call"), [Goal("seconds", 0.5)]
 
 
 def cpu_memory() -> Entries:
-    yield Run(Problem(2048, *LAYERS["40b"], arrays="numpy"), "cpu", "memory"), [Target("host_bytes", 256 * MEGABYTE)]
+    yield Run(Problem(2048, *LAYERS["40b"], arrays="numpy"), "cpu", "memory"), [Goal("host_bytes", 256 * MEGABYTE)]
 
 
 GPU_GROUPS = {
