@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import replace
+from math import prod
 
 from cublas import wanted
 from cublas.calls import Call
@@ -125,9 +126,9 @@ FORMS: dict[str, Callable[[Drawing], Call]] = {
 
 
 def draw(form: str, seed: int, max_products: float) -> Call:
-    """The first call of this form, from this seed on, that is small enough."""
+    """The first call of this form, from this seed on, that is small enough. Sizes count as 64 or more, for memory."""
     drawing = Drawing(seed)
     while True:
         call = FORMS[form](drawing)
-        if max(call.batch, 1) * max(call.m, 64) * call.n * call.k <= max_products:
+        if max(call.batch, 1) * prod(max(size, 64) for size in (call.m, call.n, call.k)) <= max_products:
             return call

@@ -62,11 +62,4 @@ def test_float16_experts_must_be_run_in_a_named_way(monkeypatch):
 @pytest.mark.parametrize("family", compare_logits.FAMILIES)
 def test_a_padded_batch_against_the_card(family):
     require_hopper()
-    if family == "qwen2_moe":
-        x = torch.ones(2, 2048, dtype=torch.bfloat16)
-        try:
-            with mmaemu.emulate(torch.cuda.get_device_name()):
-                torch.nn.functional.linear(x, x[:1])
-        except mmaemu.NotReproducibleError:
-            pytest.skip("this card's split table has no layer with one output, such as the shared expert's gate")
     assert compare_logits.compare(family, compare_logits.parse(["--batch=3", "--seed=1", "--on=cuda"]))
