@@ -8,7 +8,7 @@
 
 // A product has at most 8 significant bits and is below 2^(kAlignedBits + 2) units.
 constexpr float kNudge = 1 + 0x1p-16f;
-static_assert(kAlignedBits + 2 <= 16, "the nudge could move a product by a whole chunks");
+static_assert(kAlignedBits + 2 <= 16, "the nudge could move a product by a whole unit");
 
 // One bit for each of a chunk's 16 codes, taken from their top bits, in an order that is the same for every chunk.
 template <class Flag> INLINE u16 flags_of(uint4 codes, Flag flag) {
