@@ -28,7 +28,7 @@ class Task:
     def __init__(self, worker: Worker, index: Value) -> None:
         self.f, self.worker, self.scratch = worker.function, worker, worker.scratch
         given = self.given = Stored(worker.settings, Settings[Value])[0]
-        down, across = _ceil_div(given.m, given.task_rows), _ceil_div(given.n, given.task_columns)
+        down, across = given.m.ceil_div(given.task_rows), given.n.ceil_div(given.task_columns)
         self.row, self.column = index % down * given.task_rows, index // down % across * given.task_columns
         self.rows = given.task_rows.min(given.m - self.row)
         self.columns = given.task_columns.min(given.n - self.column)
@@ -87,7 +87,7 @@ class Task:
     def _advance(self, part: Value, start: Value, stop: Value, sums: Value, from_zero: Value) -> None:
         f, given = self.f, self.given
         self.worker.stop_if_cancelled()
-        blocks, pitch = _ceil_div(stop - start, given.block), given.scratch.pitch
+        blocks, pitch = (stop - start).ceil_div(given.block), given.scratch.pitch
         arguments = Advance(
             blocks=blocks,
             rows=self.rows,
@@ -198,7 +198,3 @@ def _spread(out: Value, scales: Strided, access: Access[Value], first: Value, co
         is_last = left.value.equals(1)
         source.value += is_last.select(stride, 0)
         left.value = is_last.select(shared_by, left.value - 1)
-
-
-def _ceil_div(count: Value, size: Value) -> Value:
-    return (count + size - 1) // size

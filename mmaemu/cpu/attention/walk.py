@@ -105,7 +105,7 @@ class Task:
     def __init__(self, worker: Worker, index: Value) -> None:
         self.worker, self.f = worker, worker.function
         given = self.given = Stored(worker.settings, Settings[Value])[0]
-        down, across = _ceil_div(given.queries, given.task_queries), _ceil_div(given.group, given.task_heads)
+        down, across = given.queries.ceil_div(given.task_queries), given.group.ceil_div(given.task_heads)
         self.query = (down - 1 - index % down) * given.task_queries  # under a causal mask, the longest tasks first
         in_group, shared = index // down % across * given.task_heads, index // down // across
         self.member, self.kv_head = shared // given.kv_heads, shared % given.kv_heads
@@ -119,12 +119,12 @@ class Task:
         for head in f.range(0, self.heads):
             q = _transposed(self._matrix("q", self.head + head, self.query))
             self._stage("q", q, given.dim, self.queries, head * self.queries)
-        visited = (_ceil_div(self.query + given.diagonal + 1, given.reach) * given.reach).min(given.keys)
+        visited = ((self.query + given.diagonal + 1).ceil_div(given.reach) * given.reach).min(given.keys)
         logarithms = self._area("logarithms").address
         for part in f.range(0, given.parts):
             first = part * given.share
             stop = (first + given.share).min(visited).max(first)
-            tiles, outputs = _ceil_div(stop - first, given.tile), self._outputs(part, f.integer(0), self.rows)
+            tiles, outputs = (stop - first).ceil_div(given.tile), self._outputs(part, f.integer(0), self.rows)
             f.call(given.kernels.start, outputs)
             for step in f.range(0, tiles):
                 self.worker.stop_if_cancelled()
@@ -177,7 +177,7 @@ class Task:
         f, given = self.f, self.given
         staged_a, staged_b = (Staging(area.address, f.integer(0), area.pitch) for area in map(self._area, (a, b)))
         following = Lines(next_b.address, next_b.row_stride, given.dim * CODE_SIZE)
-        blocks, work = _ceil_div(k, given.block), self._area("work").address
+        blocks, work = k.ceil_div(given.block), self._area("work").address
         arguments = Advance(blocks, self.rows, columns, work, staged_a, staged_b, before, after, following)
         set_mode(f, given.advance_mode)
         f.call(given.kernels.advance, arguments)
@@ -188,7 +188,7 @@ class Task:
         f, given, area = self.f, self.given, self._area(name)
         out, room = area.address + first_column * CODE_SIZE, area.pitch // CODE_SIZE - first_column
         f.call(given.kernels.copy, Copy(out, area.pitch, source, lines, columns, room))
-        padding = _ceil_div(lines, given.block) * given.block - lines
+        padding = lines.ceil_div(given.block) * given.block - lines
         with f.when(padding > 0):
             zeros = Strided(given.zeros, f.integer(0), f.integer(CODE_SIZE))
             f.call(given.kernels.copy, Copy(out + lines * area.pitch, area.pitch, zeros, padding, columns, room))
@@ -211,7 +211,3 @@ class Task:
 
 def _transposed(matrix: Strided) -> Strided:
     return Strided(matrix.address, matrix.column_stride, matrix.row_stride)
-
-
-def _ceil_div(count: Value, size: Value) -> Value:
-    return (count + size - 1) // size

@@ -126,6 +126,9 @@ class Value:
         """Like every comparison here, false where either side is NaN."""
         return self._compare(other, "ne")
 
+    def ceil_div(self, other: Operand) -> "Value":
+        return (self + other - 1) // other
+
     def min(self, other: Operand) -> "Value":
         return self.intrinsic(f"{self.type.kind[0]}min", other)
 
