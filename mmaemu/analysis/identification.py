@@ -69,7 +69,7 @@ def identify(
     If nothing matches, it goes on to the order of Triton's small FP8 tiles, and to `mm(split_k="auto")`.
     """
     require_backend(backend)
-    in_format = tuple(in_format) if type(in_format) is list else in_format
+    in_format = arguments.hashable_formats(in_format)
     formats = arguments.operand_formats(arguments.describe(a, "a")[0], arguments.describe(b, "b")[0], in_format)
     if backend == "auto" and kind_of(a).cuda_index(kind_of(a).place(a)) is not None:
         backend = "cuda"

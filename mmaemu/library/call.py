@@ -9,7 +9,7 @@ from mmaemu.library.planning import NUMBER, plan_scaled_mm
 from mmaemu.library.recipes import Recipe
 from mmaemu.library.split_table import SplitTable
 from mmaemu.library.splits import Workspace
-from mmaemu.ops.arguments import planned
+from mmaemu.ops.arguments import hashable_formats, planned
 from mmaemu.ops.conversions import converted
 from mmaemu.ops.routing import route
 from mmaemu.ops.tracing import traceable
@@ -84,7 +84,7 @@ def scaled_mm(
         preset,
         recipe,
         split_k,
-        tuple(in_format) if isinstance(in_format, list) else in_format,
+        hashable_formats(in_format),
         scale_format,
         scaling,
         swizzled,

@@ -10,7 +10,7 @@ from mmaemu.library.recipes import Recipe
 from mmaemu.library.split_table import SplitTable
 from mmaemu.library.splits import Workspace
 from mmaemu.library.unscaled_planning import Request, plan_mm
-from mmaemu.ops.arguments import planned
+from mmaemu.ops.arguments import hashable_formats, planned
 from mmaemu.ops.conversions import as_float, converted
 from mmaemu.ops.matmul import with_vectors
 from mmaemu.ops.routing import route
@@ -50,8 +50,7 @@ def mm(
     layout      In place of the strides: a letter each for a and b, "n" if held by rows and "t" if by columns.
     rows        The M of the real call, where `a` holds only some of its rows, or the rows of several such calls.
     """
-    in_format = tuple(in_format) if type(in_format) is list else in_format
-    options = _PLAIN, out_dtype, preset, recipe, split_k, in_format, workspace, layout, rows
+    options = _PLAIN, out_dtype, preset, recipe, split_k, hashable_formats(in_format), workspace, layout, rows
     return _multiply(Operands(a, b, bias=bias), options, backend)
 
 
@@ -89,8 +88,7 @@ def gemm(
     request = Request(alpha != 1, c is not None and beta != 1, fused_bias, rounded_parts, plain_workspace)
     scales = dict.fromkeys(["scale_a"] * request.has_alpha, alpha) | dict.fromkeys(["scale_b"] * request.has_alpha, 1)
     scales |= dict.fromkeys(["scale_result"] * request.has_beta, beta)
-    in_format = tuple(in_format) if type(in_format) is list else in_format
-    options = request, out_dtype, preset, recipe, split_k, in_format, workspace, layout, rows
+    options = request, out_dtype, preset, recipe, split_k, hashable_formats(in_format), workspace, layout, rows
     return _multiply(Operands(a, b, bias=c), options, backend, scales)
 
 

@@ -89,6 +89,11 @@ def unpackings(a_dtype: Any, b_dtype: Any) -> Conversions:
     return {role: unpacked_fp4(role, k_axis) for role, dtype, k_axis in operands if dtype_name(dtype) == PACKED_FP4}
 
 
+def hashable_formats(in_format: Any) -> Any:
+    """A pair may come as a list, but plans are cached by their options."""
+    return tuple(in_format) if isinstance(in_format, list) else in_format
+
+
 def operand_formats(a_dtype: Any, b_dtype: Any, in_format: Any = None) -> tuple[Format, Format]:
     pair = in_format if isinstance(in_format, tuple) else (in_format, in_format)
     if len(pair) != 2:

@@ -63,9 +63,7 @@ def matmul(
         operands = Operands(a, b, c, *block_scales)
     else:
         raise TypeError("block_scales must be a pair of arrays: (scale_a, scale_b)")
-    if isinstance(in_format, list):
-        in_format = tuple(in_format)
-    options = (preset, acc_dtype, promote_every, split_k, in_format, scale_format, sparse)
+    options = (preset, acc_dtype, promote_every, split_k, arguments.hashable_formats(in_format), scale_format, sparse)
     return _multiply(operands, options, backend)
 
 

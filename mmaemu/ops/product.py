@@ -9,7 +9,7 @@ from mmaemu.arithmetic.formats import Codes
 from mmaemu.arrays.host import Array, to_numpy
 from mmaemu.arrays.numpy_kind import stored_codes
 from mmaemu.hardware.preset import Preset
-from mmaemu.ops.arguments import block_scale_format, describe
+from mmaemu.ops.arguments import block_scale_format, describe, hashable_formats
 from mmaemu.ops.matmul import matmul, plan_matmul
 from mmaemu.plans.matmul import Operands, Plan
 
@@ -43,7 +43,7 @@ class Product:
         if c is not None and c.ndim:
             c = c[..., None] if b.ndim == 1 else c
             c = c[..., None, :] if a.ndim == 1 else c
-        return cls(*_as_matrices(a, b), c, block_scales, tuple(in_format) if type(in_format) is list else in_format)
+        return cls(*_as_matrices(a, b), c, block_scales, hashable_formats(in_format))
 
     def plan(self, preset: str | Preset, acc_dtype: Any, promote_every: int | None = None, split_k: int = 1) -> Plan:
         a, b, c = describe(self.a, "a"), describe(self.b, "b"), None if self.c is None else describe(self.c, "c")
